@@ -1,0 +1,1 @@
+"""CUDA with no word of attention: devices, streams, memory, arrays, compiling and launching."""

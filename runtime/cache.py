@@ -1,0 +1,45 @@
+"""The disk cache of compiled kernels. Any number of processes may share it, and it is disposable.
+
+An entry appears by atomic rename and starts with its own checksum, so a damaged one is a miss.
+"""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+SUFFIX = ".kernel"
+_CHECKSUM_BYTES = 32
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("STEPGRAPH_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stepgraph")
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        stored = (cache_folder() / (key + SUFFIX)).read_bytes()
+    except OSError:
+        return None
+    payload = stored[_CHECKSUM_BYTES:]
+    return payload if stored[:_CHECKSUM_BYTES] == _checksum(key, payload) else None
+
+
+def write(key: str, payload: bytes) -> None:
+    """Stores an entry if the folder allows it. Without one, the next process compiles again."""
+    folder = cache_folder()
+    partial = folder / f"{uuid.uuid4().hex}.partial"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(_checksum(key, payload) + payload)
+        partial.replace(folder / (key + SUFFIX))
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()

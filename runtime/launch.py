@@ -1,0 +1,136 @@
+"""Kernels, and launches as values: one path serves eager calls, recordings and others' captures."""
+
+import ctypes
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stepgraph.runtime.compiler import Binary, Source, compile_source
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.driver import check, cu
+from stepgraph.runtime.toolchain import check_versions, driver_version, toolchain
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """One instance of `template <class Config> stepgraph::<name>(Arguments)`, and its CPU twin.
+
+    Instances compare by identity, so the functions that make them are cached.
+    """
+
+    file: Path
+    name: str
+    arguments: Any  # the ctypes class of its one parameter
+    twin: Callable[[Any], None]  # does on the CPU what the whole grid does with those arguments
+    config: dict[str, int | str] = field(default_factory=dict)  # constants, and C++ type names
+    shared_bytes: int = 0  # dynamic
+
+    def source(self) -> Source:
+        """The generated source only instantiates the template and checks the argument size."""
+        members = "".join(
+            f"using {key} = {value};\n"
+            if isinstance(value, str)
+            else f"static constexpr int {key} = {int(value)};\n"
+            for key, value in self.config.items()
+        )
+        size = f"sizeof(stepgraph::{self.arguments.__name__}) == {ctypes.sizeof(self.arguments)}"
+        text = (
+            f'#include "{self.file.name}"\nstruct Config {{\n{members}}};\nstatic_assert({size});\n'
+        )
+        entry = f"stepgraph::{self.name}<Config>"
+        return Source(text, entry, (self.file.parent,), f"{self.name}.instance")
+
+
+def compile_for(source: Source, device: Device) -> Binary:
+    check_versions(toolchain().nvrtc_version, driver_version())
+    return compile_source(source, device.properties.architecture)
+
+
+def load_function(binary: Binary, device: Device, shared_bytes: int) -> Any:
+    """The module stays loaded for good: graphs, ours and others', point into it."""
+    with device.outside_capture():
+        module = check(cu.cuModuleLoadData(binary.image))
+        function = check(cu.cuModuleGetFunction(module, binary.symbol.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+_functions: dict[tuple[Template, Device], Any] = {}
+
+
+def load(templates: Iterable[Template], device: Device) -> None:
+    """Compiles, side by side, and loads whichever of `templates` the device lacks."""
+    missing = [each for each in templates if (each, device) not in _functions]
+    if not missing or not device.is_gpu:
+        return
+    toolchain()  # found once, not by each thread
+    with ThreadPoolExecutor(len(missing)) as pool:
+        binaries = list(pool.map(lambda each: compile_for(each.source(), device), missing))
+    for template, binary in zip(missing, binaries, strict=True):
+        _functions[template, device] = load_function(binary, device, template.shared_bytes)
+
+
+class Launch:
+    """One kernel launch, not yet enqueued. `keep` is whatever its arguments point into.
+
+    With `programmatic`, the kernel may start before the previous one on the stream has ended,
+    and must itself wait for it (`griddepcontrol.wait`).
+    """
+
+    def __init__(
+        self,
+        template: Template,
+        device: Device,
+        grid: tuple[int, int],
+        threads: int,
+        arguments: Any,
+        keep: tuple[object, ...],
+        *,
+        programmatic: bool = False,
+    ) -> None:
+        self.template = template
+        self.device = device
+        self.grid = grid
+        self.threads = threads
+        self.arguments = arguments
+        self.keep = keep
+        self.programmatic = programmatic and device.properties.programmatic_edges
+        if device.is_gpu:
+            if (template, device) not in _functions:
+                load([template], device)
+            self.function = _functions[template, device]
+            self._parameters = ctypes.c_void_p(ctypes.addressof(arguments))
+            self._config = self._configure()
+
+    def _configure(self) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY = self.grid
+        config.blockDimX = self.threads
+        config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = self.template.shared_bytes
+        if self.programmatic:
+            edge = cu.CUlaunchAttribute()
+            edge.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            edge.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [edge], 1
+        return config
+
+    def resize(self, grid: tuple[int, int]) -> None:
+        self.grid = grid
+        if self.device.is_gpu:
+            self._config.gridDimX, self._config.gridDimY = grid
+
+    def run(self, stream: int) -> None:
+        """Enqueues on a GPU, whose context must be current; runs at once on the CPU."""
+        if not self.device.is_gpu:
+            with np.errstate(all="ignore"):  # as a GPU, say nothing of NaN and overflow
+                self.template.twin(self.arguments)
+            return
+        self._config.hStream = stream
+        parameters = ctypes.addressof(self._parameters)
+        check(cu.cuLaunchKernelEx(self._config, self.function, parameters, 0))

@@ -1,0 +1,135 @@
+"""Where work goes: a stream, our recording, or someone else's capture."""
+
+import math
+import threading
+from collections.abc import Iterable
+from typing import Protocol, Self
+
+import numpy as np
+
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.driver import check, cu
+from stepgraph.runtime.dtypes import DType, HostArray
+from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.libraries import CUPY, FOREIGN, NATIVE, TORCH, Library
+from stepgraph.runtime.retention import retain_in_capture
+from stepgraph.runtime.streams import stream_handle
+from stepgraph.runtime.strided import Strided, layout
+from stepgraph.runtime.views import wait_for_producer
+
+
+class Recorder(Protocol):
+    """A recording in progress."""
+
+    device: Device
+    stream: int
+
+    def add(self, launch: Launch, stream: int) -> None:
+        """Makes `launch` the next node on `stream`."""
+
+    def predecessor(self, stream: int) -> Launch | None:
+        """The launch that the next node on `stream` will follow, if it follows nothing else."""
+
+    def invalidate(self, reason: str) -> None:
+        """Makes the graph refuse to replay."""
+
+
+class _Active(threading.local):
+    recorder: Recorder | None = None
+
+
+active = _Active()
+
+
+def library_of(arrays: Iterable[object], otherwise: Library = NATIVE) -> Library:
+    """The first of the arrays' libraries that has a current stream."""
+    for array in arrays:
+        if isinstance(array, Strided) and array.library in (TORCH, CUPY) and array.place.is_gpu:
+            return array.library
+    return otherwise
+
+
+class Queue:
+    """The destination of one call's launches. Use it in a `with` block.
+
+    The stream is `stream` if given, else the active recording's, else `library`'s current one.
+    """
+
+    __slots__ = ("_context", "_scratch", "capturing", "device", "recorder", "stream")
+
+    def __init__(self, device: Device, stream: object, library: Library) -> None:
+        self.device = device
+        self.recorder = recorder = active.recorder
+        if recorder is not None and recorder.device is not device:
+            raise ValueError(f"work on {device} cannot join a recording on {recorder.device}")
+        if stream is not None:
+            self.stream = stream_handle(stream)
+        elif recorder is not None:
+            self.stream = recorder.stream
+        else:
+            self.stream = library.current_stream(device) if device.is_gpu else 0
+        self.capturing = recorder is not None
+        self._scratch: list[int] = []
+
+    def __enter__(self) -> Self:
+        self._context = self.device.current()
+        if self.device.is_gpu:
+            result = cu.cuStreamIsCapturing(self.stream)
+            if result[0]:
+                self.__exit__()
+                check(result)
+            self.capturing = bool(result[1])
+            if not self.capturing:
+                self.recorder = None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for pointer in self._scratch:
+            cu.cuMemFreeAsync(pointer, self.stream)
+        self._context.__exit__(None, None, None)
+
+    def submit(self, *launches: Launch) -> None:
+        for launch in launches:
+            if self.recorder is not None:
+                self.recorder.add(launch, self.stream)
+                continue
+            if self.capturing:
+                # PyTorch's graphs manage the lifetime of its tensors, and reuse their memory.
+                ours = tuple(x for x in launch.keep if getattr(x, "library", None) is not TORCH)
+                retain_in_capture(self.stream, ours)
+            else:
+                self.wait_for_producers(launch.keep)
+            launch.run(self.stream)
+
+    def wait_for_producers(self, arrays: Iterable[object]) -> None:
+        for array in arrays:
+            if isinstance(array, Strided) and array.library is FOREIGN and array.place.is_gpu:
+                wait_for_producer(array, self.stream)
+
+    def scratch(self, shape: tuple[int, ...], dtype: DType) -> Strided:
+        """Uninitialised memory for this call alone, or for as long as the graph that it joins."""
+        if self.capturing or not self.device.is_gpu:
+            return Strided.allocate(self.device, shape, dtype)
+        size = max(math.prod(shape) * dtype.itemsize, 1)
+        self._scratch.append(int(check(cu.cuMemAllocAsync(size, self.stream))))
+        return Strided.dense(self.device, self._scratch[-1], shape, dtype, None)
+
+    def refuse_host_array(self, name: str) -> None:
+        if self.capturing:
+            raise ValueError(
+                f"{name} is on the host, but a recording or capture reads it again on each "
+                f"replay: pass an array on {self.device}"
+            )
+
+    def upload(self, host: HostArray, name: str) -> Strided:
+        """A snapshot of a host array in scratch memory."""
+        self.refuse_host_array(name)
+        target = self.scratch(host.shape, host.dtype)
+        if not self.device.is_gpu:
+            layout(target)[...] = host
+        elif host.size:
+            # A copy is never pinned, so the driver has read it by the time this returns.
+            pageable = np.array(host, order="C")
+            source = pageable.ctypes.data
+            check(cu.cuMemcpyHtoDAsync(target.pointer, source, host.nbytes, self.stream))
+        return target

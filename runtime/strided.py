@@ -1,0 +1,125 @@
+"""A typed, strided window on memory: what every kernel argument is reduced to."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.dtypes import DType, HostArray
+from stepgraph.runtime.libraries import NATIVE, Library
+from stepgraph.runtime.memory import ALIGNMENT, Buffer
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class _Exposed:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def numpy_at(
+    pointer: int | None,
+    shape: tuple[int, ...],
+    dtype: DType,
+    strides: tuple[int, ...] | None = None,
+    owner: object = None,
+) -> HostArray:
+    """A NumPy array over memory at `pointer`. Strides are in bytes."""
+    interface = {
+        "version": 3,
+        "data": (pointer or ALIGNMENT, False),  # NumPy refuses null, even with no elements
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"V{dtype.itemsize}",
+    }
+    return np.asarray(_Exposed(interface, owner)).view(dtype)
+
+
+class Strided:
+    """`strides` are in bytes. `owner` keeps the memory alive, and `library` is who made it."""
+
+    __slots__ = ("dtype", "library", "owner", "place", "pointer", "shape", "strides", "writable")
+
+    def __init__(
+        self,
+        place: Device,
+        pointer: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+        owner: object,
+        library: Library = NATIVE,
+        writable: bool = True,
+    ) -> None:
+        self.place = place
+        self.pointer = pointer
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.owner = owner
+        self.library = library
+        self.writable = writable
+
+    @classmethod
+    def dense(
+        cls, place: Device, pointer: int, shape: tuple[int, ...], dtype: DType, owner: object
+    ) -> Self:
+        return cls(place, pointer, shape, dense_strides(shape, dtype.itemsize), dtype, owner)
+
+    @classmethod
+    def allocate(cls, place: Device, shape: tuple[int, ...], dtype: DType) -> Self:
+        buffer = Buffer(place, math.prod(shape) * dtype.itemsize)
+        return cls.dense(place, buffer.pointer, shape, dtype, buffer)
+
+    @classmethod
+    def of(cls, other: "Strided") -> Self:
+        return cls(
+            other.place,
+            other.pointer,
+            other.shape,
+            other.strides,
+            other.dtype,
+            other.owner,
+            other.library,
+            other.writable,
+        )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def layout(array: Strided) -> HostArray:
+    """NumPy's view of the same addresses. For GPU memory, use its shape arithmetic alone."""
+    return numpy_at(array.pointer, array.shape, array.dtype, array.strides, array.owner)
+
+
+def is_dense(array: Strided) -> bool:
+    return bool(layout(array).flags.c_contiguous)
+
+
+def is_aligned(array: Strided, size: int, axes: int) -> bool:
+    """Whether each step along the first `axes` axes starts on a multiple of `size` bytes."""
+    steps = (s for n, s in zip(array.shape[:axes], array.strides, strict=False) if n > 1)
+    return math.gcd(array.pointer, *steps) % size == 0
+
+
+def check_writable(array: Strided, name: str) -> None:
+    if not array.writable:
+        raise ValueError(f"{name} is read-only, but is written to")
+    if 0 in array.strides and array.size:
+        for extent, stride in zip(array.shape, array.strides, strict=True):
+            if extent > 1 and stride == 0:
+                raise ValueError(f"{name} is written to, but is broadcast (it has a stride of 0)")
