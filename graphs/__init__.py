@@ -1,0 +1,1 @@
+"""Recording and replay, and the attention objects and functions that enqueue the kernels."""

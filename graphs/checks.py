@@ -1,0 +1,149 @@
+"""Checks users' arguments and turns them into views. An error names the argument."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepgraph.kernels.cache import CHUNK_BYTES, Cache
+from stepgraph.kernels.operands import INDEX_DTYPES, LARGEST_INT, PerHead
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.dtypes import FLOAT8, FLOAT32, INT64, UINT8, DType, HostArray
+from stepgraph.runtime.queue import Queue, active
+from stepgraph.runtime.strided import Strided, check_writable, layout
+from stepgraph.runtime.views import view
+
+_FLOAT32_RANGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+Indices = Strided | HostArray  # on the device, or on the host, where they can be checked at once
+
+
+def checked(
+    array: Any,
+    name: str,
+    device: Device,
+    dtypes: Sequence[DType],
+    *shapes: tuple[int, ...],
+    written: bool = False,
+) -> Strided:
+    """A view of `array`, which must have one of `dtypes` and, if any are given, of `shapes`."""
+    found = view(array, name, device)
+    if found.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {_either(dtypes)}, got {found.dtype}")
+    if shapes and found.shape not in shapes:
+        raise ValueError(f"{name} must have shape {_either(shapes)}, got {found.shape}")
+    if written:
+        check_writable(found, name)
+    return found
+
+
+def _either(choices: Sequence[object]) -> str:
+    return " or ".join(dict.fromkeys(map(str, choices)))
+
+
+def checked_number(value: Any, name: str, *, positive: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    number = float(value)
+    if not math.isfinite(number) or abs(number) > _FLOAT32_RANGE[1]:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    if positive and number < _FLOAT32_RANGE[0]:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return number
+
+
+def checked_scale(value: Any, name: str, cache: Cache) -> PerHead:
+    if value is None:
+        return 1.0
+    if cache.dtype != FLOAT8:
+        raise ValueError(f"{name} is for an FP8 cache, but this one is {cache.dtype}")
+    if isinstance(value, numbers.Number):
+        return checked_number(value, name, positive=True)
+    return checked(value, name, cache.keys.place, [FLOAT32], (), (1,), (cache.heads,))
+
+
+def checked_cache(
+    k_pages: Any, v_pages: Any, device: Device | None, kv_dtype: DType | None, *, written: bool
+) -> Cache:
+    """Without a device or a dtype, those of `k_pages`."""
+    keys = view(k_pages, "k_pages", device)
+    dtype = keys.dtype if kv_dtype is None else kv_dtype
+    dtypes = [FLOAT8, UINT8] if dtype == FLOAT8 else [dtype]
+    keys = checked(keys, "k_pages", keys.place, dtypes, written=written)
+    values = checked(v_pages, "v_pages", keys.place, dtypes, written=written)
+    per_chunk = CHUNK_BYTES // dtype.itemsize
+    if keys.ndim == 4:
+        matching, form = values.shape[:3] == keys.shape[:3], "[pages, page_size, kv_heads, dim]"
+    elif keys.ndim == 5 and keys.shape[4] == per_chunk:
+        matching = values.shape[:2] + values.shape[3:] == keys.shape[:2] + keys.shape[3:4]
+        form = "[pages, kv_heads, dim, page_size]"
+    else:
+        raise ValueError(
+            "k_pages must have shape [pages, page_size, kv_heads, dim], or vLLM's classic "
+            f"[pages, kv_heads, dim / {per_chunk}, page_size, {per_chunk}], got {keys.shape}"
+        )
+    if values.ndim != 4 or not matching:
+        raise ValueError(
+            f"v_pages must have shape {form} to match k_pages {keys.shape}, got {values.shape}"
+        )
+    cache = Cache(keys, values, dtype)
+    if not (cache.page_size and cache.heads and cache.head_dim and cache.value_dim):
+        raise ValueError(f"k_pages {keys.shape} or v_pages {values.shape} has empty pages")
+    if cache.page_count > LARGEST_INT:
+        raise ValueError(f"k_pages must have at most {LARGEST_INT:,} pages, got {keys.shape[0]:,}")
+    return cache
+
+
+def _from_list(values: Any, name: str, axes: int) -> HostArray:
+    if axes == 2 and all(isinstance(row, list | tuple | np.ndarray) for row in values):
+        rows = [_from_list(row, name, 1) for row in values]
+        table = np.full((len(rows), max(map(len, rows), default=0)), -1, INT64)
+        for padded, row in zip(table, rows, strict=True):
+            padded[: len(row)] = row
+        return table
+    try:
+        host = np.array(values, None if len(values) else INT64)
+    except ValueError:
+        raise ValueError(f"{name} must be a list of integers, or of lists of them") from None
+    if host.dtype.kind not in "iu" or host.dtype == np.uint64:
+        raise TypeError(f"{name} must hold integers of up to 64 bits, got {host.dtype}")
+    return host.astype(INT64, copy=False)
+
+
+def checked_indices(indices: Any, name: str, device: Device, axes: int = 1) -> Indices:
+    """Lists and host arrays come back as NumPy arrays. Rows of a list of lists may be ragged.
+
+    The CPU device treats its own Arrays, and any array in a recording, as a GPU treats its own.
+    """
+    found: Indices
+    if type(indices) is np.ndarray and active.recorder is None:
+        found = indices
+    elif isinstance(indices, list | tuple | range):
+        found = _from_list(indices, name, axes)
+    else:
+        found = view(indices, name)
+        if found.place.is_gpu:
+            view(found, name, device)
+        elif device.is_gpu or not (isinstance(indices, Strided) or active.recorder):
+            found = layout(found)
+    if found.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must have dtype {_either(INDEX_DTYPES)}, got {found.dtype}")
+    if found.ndim != axes:
+        form = "[rows]" if axes == 1 else "[rows, columns]"
+        raise ValueError(f"{name} must have shape {form}, got {found.shape}")
+    return found
+
+
+def on_device(queue: Queue, indices: Indices, name: str) -> Strided:
+    return indices if isinstance(indices, Strided) else queue.upload(indices, name)
+
+
+def check_range(values: HostArray, name: str, most: int, limit: str) -> None:
+    """Every value must be from 0 to `most`, which `limit` explains."""
+    # On the per-step path: for a batch's worth, Python's min and max beat NumPy's.
+    listed = values.tolist()
+    if listed and (max(listed) > most or min(listed) < 0):
+        row = next(row for row, value in enumerate(listed) if not 0 <= value <= most)
+        raise ValueError(f"{name}[{row}] must be from 0 to {most} ({limit}), got {listed[row]}")

@@ -1,0 +1,83 @@
+"""A paged cache in any layout, reduced to addresses and strides."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from stepgraph.kernels.operands import Pages
+from stepgraph.runtime.dtypes import DType
+from stepgraph.runtime.strided import Strided, is_aligned
+
+CHUNK_BYTES = 16
+
+
+class Layout(enum.IntEnum):
+    """Which loader the split kernel uses."""
+
+    ROWS = 0  # each head's elements are adjacent, in whole and aligned chunks
+    CLASSIC = 1  # vLLM's, in whole and aligned chunks
+    ANY = 2
+
+
+def in_chunks(array: Strided) -> bool:
+    """Whether the last axis is adjacent elements, in whole and aligned chunks."""
+    size = array.dtype.itemsize
+    whole = array.strides[-1] == size and array.shape[-1] * size % CHUNK_BYTES == 0
+    return whole and is_aligned(array, CHUNK_BYTES, array.ndim - 1)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Keys and values as [pages, page_size, heads, dim], or in vLLM's classic layout:
+
+    keys [pages, heads, dim / x, page_size, x] and values [pages, heads, dim, page_size].
+    """
+
+    keys: Strided
+    values: Strided
+    dtype: DType  # FP8 also for uint8 arrays
+
+    @property
+    def classic(self) -> bool:
+        return self.keys.ndim == 5
+
+    @property
+    def page_count(self) -> int:
+        return self.keys.shape[0]
+
+    @property
+    def page_size(self) -> int:
+        return self.keys.shape[3 if self.classic else 1]
+
+    @property
+    def heads(self) -> int:
+        return self.keys.shape[1 if self.classic else 2]
+
+    @property
+    def head_dim(self) -> int:
+        return self.keys.shape[-1] * (self.keys.shape[2] if self.classic else 1)
+
+    @property
+    def value_dim(self) -> int:
+        return self.values.shape[2 if self.classic else 3]
+
+    @property
+    def layout(self) -> Layout:
+        if not (in_chunks(self.keys) and in_chunks(self.values)):
+            return Layout.ANY
+        return Layout.CLASSIC if self.classic else Layout.ROWS
+
+    def pages(self) -> tuple[Any, Any]:
+        """The `Pages` structs of the keys and the values."""
+        per_chunk = CHUNK_BYTES // self.dtype.itemsize
+
+        def evenly(array: Strided, page: int, token: int, head: int, element: int) -> Any:
+            return Pages(array.pointer, page, token, head, per_chunk * element, element)
+
+        keys, values = self.keys, self.values
+        if not self.classic:
+            return evenly(keys, *keys.strides), evenly(values, *values.strides)
+        page, head, chunk, token, element = keys.strides
+        key_pages = Pages(keys.pointer, page, token, head, chunk, element)
+        page, head, element, token = values.strides
+        return key_pages, evenly(values, page, token, head, element)

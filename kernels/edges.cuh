@@ -1,0 +1,18 @@
+// Programmatic edges. CUTLASS's wrappers for these two instructions take 2.5 s to compile.
+//
+// Our kernels keep one rule: release the next kernel only after waiting for the previous one, and
+// never end without waiting. So when a kernel starts early, only its predecessor is still running.
+#pragma once
+
+namespace stepgraph {
+
+// Waits until the previous kernel has ended and its writes are visible, then lets the next start.
+// Behind an ordinary edge there is nothing to wait for.
+inline void wait_then_release() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,44 @@
+"""Arrays as the kernels take them: the structs of operands.cuh."""
+
+from pathlib import Path
+from typing import Any
+
+from stepgraph.runtime.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT32, INT64, UINT32
+from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.structs import read_struct
+
+FOLDER = Path(__file__).parent
+Values = read_struct(FOLDER / "operands.cuh", "Values")
+Rows = read_struct(FOLDER / "operands.cuh", "Rows")
+Pages = read_struct(FOLDER / "operands.cuh", "Pages")
+
+INDEX_DTYPES = (INT32, UINT32, INT64)
+FLOAT_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
+KINDS = (*INDEX_DTYPES, *FLOAT_DTYPES)
+TYPE_NAMES = {
+    FLOAT32: "float",
+    BFLOAT16: "stepgraph::Bfloat16",
+    FLOAT16: "stepgraph::Float16",
+    FLOAT8: "stepgraph::Float8",
+}
+LARGEST_INT = 2**31 - 1
+
+PerHead = Strided | float
+
+
+def values_of(values: PerHead | None) -> Any:
+    """A number, a vector, or an array of one element that serves every index."""
+    if not isinstance(values, Strided):
+        return Values(constant=values or 0)
+    stride = values.strides[-1] if values.size > 1 else 0
+    return Values(values.pointer, stride, KINDS.index(values.dtype))
+
+
+def rows_of(array: Strided | None, *, elements: bool = True) -> Any:
+    """[batch, (token,) head, element], or the same without `elements`."""
+    if array is None:
+        return Rows()
+    strides = array.strides if elements else (*array.strides, 0)
+    if len(strides) == 3:
+        strides = (strides[0], 0, *strides[1:])
+    return Rows(array.pointer, *strides)

@@ -1,0 +1,276 @@
+// A warp's two products over a tile: S^T = K Q^T, then O^T += V^T P^T. Tokens and value columns
+// fill the M axis of mma.m16n8k16 and queries its N axis, so eight queries waste nothing.
+//
+// With g = lane / 4 and t = lane % 4, in each tile n of eight queries a thread holds
+//   scores[n][i]   token g + 8 * (i / 2),           query 2t + i % 2
+//   sums[n][j][i]  column value_column(j, i / 2),   query 2t + i % 2
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "split.cuh"
+
+namespace stepgraph {
+
+template <class S>
+struct Fragments {
+  static constexpr int kValueTiles = ceil_div(S::Vals::kPaddedDim, 16);
+  using Scores = float[S::kQueryTiles][4];
+  using Sums = float[S::kQueryTiles][kValueTiles][4];
+};
+
+// Tokens [begin, end) of a tile belong to the segment.
+struct Wanted {
+  int begin, end;
+  bool has(int token) const { return token >= begin && token < end; }
+};
+
+template <class S>
+class TensorCoreProducts : public Fragments<S> {
+  using Query = typename S::Query;
+  using Keys = typename S::Keys;
+  using Vals = typename S::Vals;
+  using F = Fragments<S>;
+  static constexpr bool kFp8 = kSame<typename S::Stored, Float8>;
+  // FP8 widens to fp16 in one instruction, so those products are fp16 whatever the query is.
+  using Operand = cute::conditional_t<kFp8, Float16, Query>;
+  static constexpr int kSteps = Keys::kPaddedDim / 16;
+
+ public:
+  explicit TensorCoreProducts(const Place<S>& place) : place(place) {}
+
+  int value_column(int tile, int half) const {
+    const int g = place.lane / 4;
+    return 16 * tile + (kFp8 && !Vals::kTransposed ? 2 * g + half : g + 8 * half);
+  }
+
+  // Only starts the loads. `prepare` is the first to need them.
+  void fetch_queries(const SplitArguments& args, int row) {
+    const int t = place.lane % 4;
+#pragma unroll
+    for (int n = 0; n < S::kQueryTiles; ++n) {
+      const int query = place.warp_query + 8 * n + place.lane / 4;
+      const bool live = query < S::kQueries && row < args.batch;
+      const char* source = locate<char>(args.q, row, place.token_of(query), place.head_of(query));
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        // An ldmatrix of bytes gives each thread four adjacent elements, so the query follows suit.
+        const int element = 16 * (i / 2) + (kFp8 ? 4 * t + 2 * (i % 2) : 2 * t + 8 * (i % 2));
+        queries[n][i] = live && element < S::kHeadDim ? load_pair(source, element, args.q) : 0;
+      }
+    }
+  }
+
+  // bf16 has more range than fp16, so each query is moved there by a power of two, which is exact.
+  void prepare() {
+    if constexpr (!kSame<Operand, Query>) {
+#pragma unroll
+      for (int n = 0; n < S::kQueryTiles; ++n) {
+        unsigned exponent = 15;
+#pragma unroll
+        for (unsigned pair : queries[n])
+          exponent = max(exponent, max(pair >> 23 & 255, pair >> 7 & 255));
+        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
+        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
+        const float factor = __uint_as_float((254 + 14 - exponent) << 23);  // the largest to 2^14
+#pragma unroll
+        for (unsigned& pair : queries[n]) {
+          pair = pack<Float16>(factor * __uint_as_float(pair << 16),
+                               factor * __uint_as_float(pair & 0xffff0000));
+        }
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+          const int holder = 4 * (2 * (place.lane % 4) + which);
+          undo[n][which] = __uint_as_float((__shfl_sync(kAllLanes, exponent, holder) - 14) << 23);
+        }
+      }
+    }
+  }
+
+  void score(const char* tile, typename F::Scores& scores) const {
+    typename F::Scores chains[2] = {};  // two, to halve the chain of dependent instructions
+#pragma unroll
+    for (int pair = 0; pair < Keys::kPaddedChunks / 2; ++pair) {
+      unsigned k[4];
+      load_matrices<cute::SM75_U32x4_LDSM_N>(
+          tile + Keys::chunk_offset(place.lane % 16, 2 * pair + place.lane / 16), k);
+#pragma unroll
+      for (int half = 0; half < (kFp8 ? 2 : 1); ++half) {
+        const int step = kFp8 ? 2 * pair + half : pair;
+        unsigned a[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a[i] = kFp8 ? widen(k[2 * half + i % 2] >> 16 * (i / 2)) : k[i];
+#pragma unroll
+        for (int n = 0; n < S::kQueryTiles; ++n) {
+          multiply_add(chains[step % 2][n], a, queries[n][2 * step], queries[n][2 * step + 1]);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * S::kQueryTiles; ++i) {
+      scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
+      if constexpr (!kSame<Operand, Query>) scores[i / 4][i % 4] *= undo[i / 4][i % 2];
+    }
+  }
+
+  void accumulate(const char* tile, Wanted wanted, const typename F::Scores& weights,
+                  typename F::Sums& sums) const {
+    unsigned p[S::kQueryTiles][2];
+#pragma unroll
+    for (int i = 0; i < 2 * S::kQueryTiles; ++i) {
+      const float* pair = weights[i / 2] + 2 * (i % 2);
+      cute::SM75_U32x1_MOVM_T::copy(pack<Operand>(pair[0], pair[1]), p[i / 2][i % 2]);
+    }
+    constexpr int kTilesPerLoad = kFp8 ? 2 : 1;
+#pragma unroll
+    for (int pair = 0; pair < Vals::kPaddedChunks / 2; ++pair) {
+      unsigned a[kTilesPerLoad][4];
+      load_values(tile, pair, wanted, a);
+#pragma unroll
+      for (int half = 0; half < kTilesPerLoad; ++half) {
+#pragma unroll
+        for (int n = 0; n < S::kQueryTiles; ++n) {
+          multiply_add(sums[n][kTilesPerLoad * pair + half], a[half], p[n][0], p[n][1]);
+        }
+      }
+    }
+  }
+
+ private:
+  static unsigned load_pair(const char* query, int element, const Rows& rows) {
+    if constexpr (S::kLayout != kAny)
+      return *reinterpret_cast<const unsigned*>(query + 2 * element);
+    const char* low = query + element * rows.element;
+    return *reinterpret_cast<const unsigned short*>(low) |
+           *reinterpret_cast<const unsigned short*>(low + rows.element) << 16;
+  }
+
+  template <class Instruction>
+  static void load_matrices(const char* row, unsigned (&r)[4]) {
+    Instruction::copy(*reinterpret_cast<const cute::uint128_t*>(row), r[0], r[1], r[2], r[3]);
+  }
+
+  static void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    using Mma = cute::conditional_t<kSame<Operand, Float16>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    Mma::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]);
+  }
+
+  // V^T as A operands, for the columns in one pair of chunks.
+  template <int kTiles>
+  void load_values(const char* tile, int pair, Wanted wanted, unsigned (&a)[kTiles][4]) const {
+    const unsigned lane = place.lane;
+    if constexpr (!Vals::kTransposed) {
+      unsigned v[4];
+      load_matrices<cute::SM75_U16x8_LDSM_T>(
+          tile + Vals::chunk_offset(lane % 16, 2 * pair + lane / 16), v);
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        // Transposed as 16-bit units, FP8 bytes arrive as two columns of two tokens.
+        a[i / 4][i % 4] =
+            kFp8 ? widen(__byte_perm(v[i / 2], 0, 0x3120) >> 16 * (i % 2)) : v[i / 2 + 2 * (i % 2)];
+      }
+    } else {
+      if constexpr (!kFp8) {
+        load_matrices<cute::SM75_U32x4_LDSM_N>(
+            tile + Vals::offset(lane / 16 * 8, 16 * pair + lane % 16), a[0]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        const int token = 2 * (lane % 4) + 8 * (i % 4 / 2);
+        if constexpr (kFp8) {
+          const int offset = Vals::offset(token, value_column(2 * pair + i / 4, i % 2));
+          a[i / 4][i % 4] = widen(*reinterpret_cast<const unsigned short*>(tile + offset));
+        }
+        a[i / 4][i % 4] &=
+            (wanted.has(token) ? 0xffff : 0) | (wanted.has(token + 1) ? 0xffff0000 : 0);
+      }
+    }
+  }
+
+  const Place<S>& place;
+  unsigned queries[S::kQueryTiles][2 * kSteps];  // Q^T as B operands
+  float undo[S::kQueryTiles][2];                 // what `prepare` scaled each query by, inverted
+};
+
+// The same fragments from float32 multiply-adds, since tensor cores would round the operands.
+template <class S>
+class Float32Products : public Fragments<S> {
+  using F = Fragments<S>;
+  static_assert(S::kQueryTiles == 1);
+
+ public:
+  explicit Float32Products(const Place<S>& place) : place(place) {}
+
+  int value_column(int tile, int half) const { return 16 * tile + place.lane / 4 + 8 * half; }
+
+  // The queries do not fit in registers. They are read again for each tile, from L1.
+  void fetch_queries(const SplitArguments& args, int row) {
+    stride = args.q.element / sizeof(float);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int query = min(place.query(0, which), S::kQueries - 1);
+      queries[which] = locate<float>(args.q, row, place.token_of(query), place.head_of(query));
+    }
+  }
+
+  void prepare() {}
+
+  void score(const char* tile, typename F::Scores& scores) const {
+    float4 chains[4] = {};
+#pragma unroll 2
+    for (int chunk = 0; chunk < S::Keys::kChunks; ++chunk) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int offset = S::Keys::chunk_offset(place.lane / 4 + 8 * (i / 2), chunk);
+        const float4 k = *reinterpret_cast<const float4*>(tile + offset);
+        const float* q = queries[i % 2] + 4 * chunk * stride;
+        chains[i] = {fmaf(k.x, q[0], chains[i].x), fmaf(k.y, q[stride], chains[i].y),
+                     fmaf(k.z, q[2 * stride], chains[i].z), fmaf(k.w, q[3 * stride], chains[i].w)};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[0][i] = (chains[i].x + chains[i].y) + (chains[i].z + chains[i].w);
+    }
+  }
+
+  void accumulate(const char* tile, Wanted wanted, const typename F::Scores& weights,
+                  typename F::Sums& sums) const {
+#pragma unroll 1
+    for (int first = 0; first < kTileTokens; first += 4) {
+      float p[4][2];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float held = first < 8 ? weights[0][i % 2] : weights[0][2 + i % 2];
+        p[i / 2][i % 2] = __shfl_sync(kAllLanes, held, (first % 8 + i / 2) * 4 + place.lane % 4);
+      }
+#pragma unroll
+      for (int j = 0; j < S::kValueDim / 8; ++j) {
+        float partial[2] = {};  // summed apart first, so that long rows lose less to rounding
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int offset = S::Vals::offset(first + i, value_column(j / 2, j % 2));
+          float v = *reinterpret_cast<const float*>(tile + offset);
+          if (S::Vals::kTransposed && !wanted.has(first + i)) v = 0;
+          partial[0] = fmaf(p[i][0], v, partial[0]);
+          partial[1] = fmaf(p[i][1], v, partial[1]);
+        }
+        sums[0][j / 2][2 * (j % 2)] += partial[0];
+        sums[0][j / 2][2 * (j % 2) + 1] += partial[1];
+      }
+    }
+  }
+
+ private:
+  const Place<S>& place;
+  const float* queries[2];
+  long long stride;
+};
+
+template <class S>
+using Products =
+    cute::conditional_t<kSame<typename S::Query, float>, Float32Products<S>, TensorCoreProducts<S>>;
+
+}  // namespace stepgraph

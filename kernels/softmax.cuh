@@ -1,0 +1,78 @@
+// The mergeable softmax state, and how one becomes a result. Scores are in base-2 units.
+#pragma once
+
+#include "numeric.cuh"
+
+namespace stepgraph {
+
+// Four columns of one query's attention to some of its keys. With none, `sum` is 0.
+struct State {
+  float max = kLowest;  // finite, so that differences are never NaN
+  float sum = 0;        // of exp2(score - max)
+  float4 value = {};    // weighted by the same, not yet divided by `sum`
+
+  // `other` must have no larger maximum.
+  void add(const State& other) {
+    const float weight = exp2f(other.max - max);
+    sum = fmaf(weight, other.sum, sum);
+    value.x = fmaf(weight, other.value.x, value.x);
+    value.y = fmaf(weight, other.value.y, value.y);
+    value.z = fmaf(weight, other.value.z, value.z);
+    value.w = fmaf(weight, other.value.w, value.w);
+  }
+
+  void scale_value(float factor) {
+    value = {value.x * factor, value.y * factor, value.z * factor, value.w * factor};
+  }
+
+  void raise_max(float higher) {
+    const float weight = exp2f(max - higher);
+    max = higher;
+    sum *= weight;
+    scale_value(weight);
+  }
+
+  template <int kCount>
+  void merge(const State (&others)[kCount]) {
+    float highest = max;
+#pragma unroll
+    for (const State& other : others) highest = fmaxf(highest, other.max);
+    raise_max(highest);
+#pragma unroll
+    for (const State& other : others) add(other);
+  }
+};
+
+// Where a call's results go.
+struct Results {
+  Rows out;
+  Rows lse;      // optional
+  Values sinks;  // optional
+};
+
+// Float32 states of the rows that were cut, in the workspace.
+struct Partials {
+  float4* values;  // [slot, query token, query head, value_dim / 4]
+  float2* stats;   // [slot, query token, query head]: max and sum
+};
+
+// Adds the sink, divides, and writes columns [4 * column, 4 * column + 4) of one query.
+template <class Out>
+void finish(State state, const Results& results, int row, int token, int head, int column) {
+  if (results.sinks.data) {
+    const float sink = kLog2E * load_number(results.sinks, head);
+    state.raise_max(fmaxf(state.max, sink));
+    state.sum += exp2f(sink - state.max);
+  }
+  state.scale_value(state.sum == 0 ? 0 : 1 / state.sum);
+  const float values[] = {state.value.x, state.value.y, state.value.z, state.value.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    *locate<Out>(results.out, row, token, head, 4 * column + i) = Out(values[i]);
+  }
+  if (results.lse.data && column == 0) {
+    *locate<float>(results.lse, row, token, head) = kLn2 * (state.max + log2f(state.sum));
+  }
+}
+
+}  // namespace stepgraph

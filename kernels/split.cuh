@@ -1,0 +1,92 @@
+// The split kernel's arguments, and the shapes that follow from its Config.
+#pragma once
+
+#include "softmax.cuh"
+#include "tiles.cuh"
+
+namespace stepgraph {
+
+struct SplitArguments {
+  Plan plan;
+  Rows q;
+  Pages k_pages;
+  Pages v_pages;
+  Rows new_k;  // optional, with new_v
+  Rows new_v;
+  Results results;
+  Partials partials;
+  Rows tree_mask;  // bytes, [batch, query, -, new token]
+  Values k_scale;
+  Values v_scale;
+  Values alibi_slopes;
+  float scale;
+  float soft_cap;
+  int window;
+  int batch;  // rows of q
+  int page_count;
+  int query_heads;
+  int groups;
+  int chained;  // the previous kernel may still be running, and writes no page and no plan
+};
+
+// In the order of Layout in cache.py. kAny is loaded an element at a time.
+enum Layout { kRows, kClassic, kAny };
+
+template <class Config>
+struct SplitShape : Config {
+  using Stored = typename Config::Stored;
+
+  static constexpr int kThreads = 32 * Config::kWarps;
+  static constexpr int kTeamThreads = 32 * Config::kTeamWarps;
+  static constexpr int kTeams = Config::kWarps / Config::kTeamWarps;
+
+  // A KV head's queries are numbered token * kGroup + head within the group.
+  static constexpr int kQueries = Config::kQueryTokens * Config::kGroup;
+  static constexpr int kWarpQueries = 8 * Config::kQueryTiles;
+  static constexpr int kBlockQueries =
+      kQueries < kWarpQueries * Config::kTeamWarps ? kQueries : kWarpQueries * Config::kTeamWarps;
+  static constexpr int kBlocksPerHead = ceil_div(kQueries, kBlockQueries);
+
+  template <template <class, int, int> class Classic, int kDim>
+  using Tile = cute::conditional_t<Config::kLayout == kClassic, Classic<Stored, kDim, kTeamThreads>,
+                                   TokenMajor<Stored, kDim, kTeamThreads>>;
+  using Keys = Tile<ChunkMajor, Config::kHeadDim>;
+  using Vals = Tile<ElementMajor, Config::kValueDim>;
+
+  // Shared memory: each team's ring of stages, then each team's states for the block's reduction.
+  static constexpr int kStageBytes = Keys::kBytes + Vals::kBytes;
+  static constexpr int kRingBytes = Config::kStages * kStageBytes;
+  static constexpr int kStatePitch = round_up(Config::kValueDim, 32) + 4;  // floats, off the banks
+  static_assert(kTeams * (kRingBytes + 4 * kBlockQueries * kStatePitch) == Config::kSharedBytes);
+};
+
+// Where a thread stands in the grid.
+template <class S>
+struct Place {
+  const unsigned lane = threadIdx.x % 32;
+  const unsigned thread = threadIdx.x % S::kTeamThreads;  // in its team
+  const unsigned team = threadIdx.x / S::kTeamThreads;
+  const int kv_head = blockIdx.x / S::kBlocksPerHead;
+  const int block_query = blockIdx.x % S::kBlocksPerHead * S::kBlockQueries;
+  const int warp_query = block_query + thread / 32 * S::kWarpQueries;
+
+  // The queries whose scores and sums this thread holds: two in each of the warp's tiles of eight.
+  int query(int tile, int which) const { return warp_query + 8 * tile + 2 * (lane % 4) + which; }
+  int head_of(int query) const { return kv_head * S::kGroup + query % S::kGroup; }
+  static int token_of(int query) { return query / S::kGroup; }
+
+  // Teams take a segment's tiles in turn.
+  static constexpr int kTileStep = S::kTeams * kTileTokens;
+  int first_tile(int begin) const { return (begin & -kTileTokens) + team * kTileTokens; }
+
+  void sync_team() const {
+    if constexpr (S::kTeamWarps == 1) {
+      __syncwarp();
+    } else {
+      // CUTLASS's NamedBarrier is only for sm_90 and later.
+      asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(S::kTeamThreads) : "memory");
+    }
+  }
+};
+
+}  // namespace stepgraph

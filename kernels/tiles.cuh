@@ -1,0 +1,128 @@
+// A tile is 16 tokens' keys or values for one head, in shared memory. Each layout says where an
+// element lies there (`offset`), and which 16-byte chunks a thread copies from the cache (`copy`).
+// A thread's chunks belong to kLookups tokens, and it looks up a page for each.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+
+#include "plan.cuh"
+
+namespace stepgraph {
+
+// Starts copying 16 bytes. If not `wanted`, it reads nothing and writes zeros, so whatever unused
+// slots hold never meets a product.
+inline void copy_chunk(char* target, const char* source, bool wanted) {
+#if HINT == 1
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   cute::cast_smem_ptr_to_uint(target)),
+               "l"(source), "r"(wanted ? 16 : 0), "l"(policy));
+#elif HINT == 2
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
+                   cute::cast_smem_ptr_to_uint(target)),
+               "l"(source), "r"(wanted ? 16 : 0));
+#else
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(source),
+                                                     *reinterpret_cast<uint4*>(target), wanted);
+#endif
+}
+
+template <class Stored, int kElements>
+struct TileShape {
+  static constexpr int kDim = kElements;
+  static constexpr int kPerChunk = 16 / sizeof(Stored);
+  static constexpr int kChunks = ceil_div(kDim, kPerChunk);
+  // One ldmatrix reads two chunks of every token.
+  static constexpr int kPaddedChunks = round_up(kChunks, 2);
+  static constexpr int kPaddedDim = kPaddedChunks * kPerChunk;
+  // Chunks are swizzled within runs of this many.
+  static constexpr int kRun = kPaddedChunks <= 2 ? 2 : kPaddedChunks <= 4 ? 4 : 8;
+  static constexpr int kBytes = kTileTokens * round_up(kPaddedChunks, kRun) * 16;
+  // Whether a chunk holds several tokens of one element, not several elements of one token.
+  static constexpr bool kTransposed = false;
+  static constexpr int kChunkTokens = 1;
+};
+
+// [token][element], for caches whose elements are adjacent. Adjacent threads copy adjacent chunks.
+template <class Stored, int kDim, int kThreads>
+struct TokenMajor : TileShape<Stored, kDim> {
+  using S = TileShape<Stored, kDim>;
+  static constexpr int kLanes = S::kRun * 16 < kThreads ? kThreads / 16 : S::kRun;  // per token
+  static constexpr int kLookups = kTileTokens * kLanes / kThreads;
+
+  static int chunk_offset(unsigned token, unsigned chunk) {
+    const unsigned swizzled = chunk % S::kRun ^ token * S::kRun / 8 % S::kRun;
+    return token * (S::kBytes / kTileTokens) + (chunk / S::kRun * S::kRun + swizzled) * 16;
+  }
+  static int offset(unsigned token, unsigned element) {
+    return chunk_offset(token, element / S::kPerChunk) + element % S::kPerChunk * sizeof(Stored);
+  }
+  static int token(unsigned thread, int lookup) {
+    return thread / kLanes + lookup * (kThreads / kLanes);
+  }
+  static void copy(char* tile, const char* source, const Pages&, unsigned thread, int lookup,
+                   bool wanted) {
+#pragma unroll
+    for (int base = 0; base < S::kPaddedChunks; base += kLanes) {
+      const unsigned chunk = base + thread % kLanes;
+      if (chunk >= S::kPaddedChunks) continue;
+      copy_chunk(tile + chunk_offset(token(thread, lookup), chunk), source + 16 * chunk,
+                 wanted && chunk < S::kChunks);
+    }
+  }
+};
+
+// [chunk][token], for the keys of vLLM's classic layout. Adjacent threads copy adjacent tokens.
+template <class Stored, int kDim, int kThreads>
+struct ChunkMajor : TileShape<Stored, kDim> {
+  using S = TileShape<Stored, kDim>;
+  static constexpr int kLookups = 1;
+
+  static int chunk_offset(unsigned token, unsigned chunk) {
+    return (chunk * kTileTokens + token) * 16;
+  }
+  static int offset(unsigned token, unsigned element) {
+    return chunk_offset(token, element / S::kPerChunk) + element % S::kPerChunk * sizeof(Stored);
+  }
+  static int token(unsigned thread, int) { return thread % kTileTokens; }
+  static void copy(char* tile, const char* source, const Pages& pages, unsigned thread, int,
+                   bool wanted) {
+#pragma unroll
+    for (int base = 0; base < S::kPaddedChunks; base += kThreads / kTileTokens) {
+      const unsigned chunk = base + thread / kTileTokens;
+      if (chunk >= S::kPaddedChunks) continue;
+      copy_chunk(tile + chunk_offset(token(thread, 0), chunk), source + chunk * pages.chunk,
+                 wanted && chunk < S::kChunks);
+    }
+  }
+};
+
+// [element][token], for the values of vLLM's classic layout. A chunk can reach past the visible
+// tokens, so the products mask these tiles.
+template <class Stored, int kDim, int kThreads>
+struct ElementMajor : TileShape<Stored, kDim> {
+  using S = TileShape<Stored, kDim>;
+  static constexpr bool kTransposed = true;
+  static constexpr int kChunkTokens = S::kPerChunk;
+  static constexpr int kLanes = kTileTokens / kChunkTokens;  // chunks per element
+  static constexpr int kLookups = 1;
+
+  static int offset(unsigned token, unsigned element) {
+    const unsigned swizzled = token / kChunkTokens ^ element * kLanes / 8 % kLanes;
+    return (element * kLanes + swizzled) * 16 + token % kChunkTokens * sizeof(Stored);
+  }
+  static int token(unsigned thread, int) { return thread % kLanes * kChunkTokens; }
+  static void copy(char* tile, const char* source, const Pages& pages, unsigned thread, int,
+                   bool wanted) {
+#pragma unroll
+    for (int base = 0; base < kDim; base += kThreads / kLanes) {
+      const unsigned element = base + thread / kLanes;
+      if (element >= kDim) continue;
+      copy_chunk(tile + offset(token(thread, 0), element), source + element * pages.element,
+                 wanted);
+    }
+  }
+};
+
+}  // namespace stepgraph

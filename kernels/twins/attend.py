@@ -1,0 +1,144 @@
+"""split.cu and merge.cu, in float32. A segment is attended to for all heads at once."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepgraph.kernels.structs import MergeTask
+from stepgraph.kernels.twins.operands import PagesAt, read_values, rows_at, to_stored
+from stepgraph.kernels.twins.plan import errors_of, items_at, pages_needed_of, segments_of, table_of
+from stepgraph.kernels.variant import Variant
+from stepgraph.runtime.dtypes import BOOL, FLOAT32, INT32, DType, HostArray
+from stepgraph.runtime.strided import numpy_at
+
+_LOWEST = np.finfo(np.float32).min
+
+
+class _State(NamedTuple):
+    """softmax.cuh's, in natural units: [query token, query head, 1 or value_dim]."""
+
+    max: HostArray
+    sum: HostArray
+    value: HostArray
+
+
+def _bad_rows(args: Any) -> HostArray:
+    needed = pages_needed_of(args.plan)
+    beyond_q = np.arange(len(needed)) >= args.batch
+    bad: HostArray = (needed > args.page_count) | ((needed > 0) & beyond_q)
+    return bad
+
+
+def _partial(args: Any, slot: int, shape: tuple[int, ...]) -> _State:
+    values = numpy_at(args.partials.values, (slot + 1, *shape), FLOAT32)[slot]
+    stats = numpy_at(args.partials.stats, (slot + 1, *shape[:2], 2), FLOAT32)[slot]
+    return _State(stats[..., :1], stats[..., 1:], values)
+
+
+def _merged(states: list[_State]) -> _State:
+    highest = np.fmax.reduce([state.max for state in states])
+    weighted = [(np.exp(state.max - highest), state) for state in states]
+    total = np.sum([weight * state.sum for weight, state in weighted], axis=0)
+    return _State(highest, total, np.sum([weight * state.value for weight, state in weighted], 0))
+
+
+def _finish(state: _State, args: Any, row: int, dtype: DType) -> None:
+    results, (tokens, heads, dim) = args.results, state.value.shape
+    if results.sinks.data:
+        sinks = np.broadcast_to(
+            read_values(results.sinks, heads, FLOAT32)[:, None], state.max.shape
+        )
+        state = _merged([state, _State(sinks, np.ones_like(sinks), np.zeros_like(state.value))])
+    out = state.value * np.where(state.sum == 0, 0, 1 / state.sum)
+    rows_at(results.out, (args.batch, tokens, heads, dim), dtype)[row] = out
+    if results.lse.data:
+        lse = state.max + np.log(state.sum)
+        rows_at(results.lse, (args.batch, tokens, heads, 1), FLOAT32)[row] = lse
+
+
+def _visibility(variant: Variant, args: Any, segment: Any) -> tuple[HostArray, HostArray]:
+    """scoring.cuh's masks: whether each query token sees each key, and how far back it is."""
+    first_new, queries = segment.length - segment.count, np.arange(variant.query_tokens)
+    keys = np.arange(segment.begin, segment.end)
+    in_use = (queries < segment.count) & (first_new + queries >= 0)
+    distance = first_new + queries[:, None] - keys
+    seen = distance >= 0
+    if variant.tree:
+        shape = args.batch, variant.query_tokens, 1, variant.query_tokens
+        sees = rows_at(args.tree_mask, shape, BOOL)[segment.row, :, 0] & in_use
+        positions = max(first_new, 0) + sees.sum(1) - sees.diagonal()
+        new = np.maximum(keys - first_new, 0)
+        distance = positions[:, None] - np.where(keys < first_new, keys, positions[new])
+        seen = (keys < first_new) | sees[:, new]
+    return seen & in_use[:, None] & (distance < args.window), distance
+
+
+def _load(variant: Variant, args: Any, segment: Any, which: str, dim: int) -> HostArray:
+    """The segment's real keys or values, [KV head, token, dim], after storing the new ones."""
+    heads = args.query_heads // variant.group
+    shape = args.page_count, variant.page_size, heads, dim
+    cache = PagesAt(getattr(args, f"{which}_pages"), shape, variant.kv_dtype)
+    scales = read_values(getattr(args, f"{which}_scale"), heads, FLOAT32)
+    tokens = np.arange(segment.begin, segment.end)
+    columns, offsets = np.divmod(tokens, variant.page_size)
+    pages = table_of(args.plan)[segment.row, columns]
+    if (rows := getattr(args, f"new_{which}")).data:
+        given = rows_at(rows, (args.batch, variant.query_tokens, heads, dim), variant.dtype)
+        index = tokens - (segment.length - segment.count)
+        new = index >= 0
+        stored = to_stored(given[segment.row, index[new]], variant.kv_dtype, scales)
+        cache[pages[new], offsets[new]] = stored
+    real: HostArray = cache[pages, offsets].astype(FLOAT32) * scales[:, None]
+    return real.transpose(1, 0, 2)
+
+
+def _attend(variant: Variant, args: Any, segment: Any) -> _State:
+    tokens, heads = variant.query_tokens, args.query_heads
+    keys = _load(variant, args, segment, "k", variant.head_dim)
+    values = _load(variant, args, segment, "v", variant.value_dim)
+    q = rows_at(args.q, (args.batch, tokens, heads, variant.head_dim), variant.dtype)[segment.row]
+    grouped = tokens, len(keys), variant.group, -1
+    products = np.ascontiguousarray(q, FLOAT32).reshape(grouped) @ keys.transpose(0, 2, 1)
+    scores = args.scale * products.reshape(tokens, heads, -1)
+    seen, distance = _visibility(variant, args, segment)
+    if variant.soft_cap:
+        scores = args.soft_cap * np.tanh(scores / args.soft_cap)
+    if variant.alibi:
+        slopes = read_values(args.alibi_slopes, heads, FLOAT32)
+        scores -= slopes[:, None] * distance[:, None].astype(FLOAT32)
+    scores = np.where(seen[:, None], scores, -np.inf)
+    highest = np.fmax.reduce(scores, axis=-1, keepdims=True, initial=_LOWEST)
+    weights = np.exp(scores - highest)
+    sums = (weights.reshape(grouped) @ values).reshape(tokens, heads, -1)
+    return _State(highest, weights.sum(-1, keepdims=True), sums)
+
+
+def split(variant: Variant, args: Any) -> None:
+    bad = _bad_rows(args)
+    for group in range(args.groups):
+        for segment in segments_of(args.plan, group):
+            if bad[segment.row]:
+                continue
+            state = _attend(variant, args, segment)
+            if segment.slot < 0:
+                _finish(state, args, segment.row, variant.dtype)
+                continue
+            partial = _partial(args, segment.slot, state.value.shape)
+            for target, source in zip(partial, state, strict=True):
+                target[...] = source
+
+
+def merge(dtype: DType, args: Any) -> None:
+    shape = args.query_tokens, args.query_heads, 4 * args.columns
+    bad = _bad_rows(args)
+    errors_of(args.plan)[bad] = 1
+    idle = bad | (pages_needed_of(args.plan) == 0)
+    for row in np.flatnonzero(idle[: args.batch]).tolist():
+        total = np.full((*shape[:2], 1), np.nan if bad[row] else 0, FLOAT32)
+        state = _State(np.full_like(total, _LOWEST), total, np.zeros(shape, FLOAT32))
+        _finish(state, args, row, dtype)
+    count = int(numpy_at(args.plan.task_count, (), INT32))
+    for task in items_at(args.plan.tasks, MergeTask)[:count]:
+        if task.slice == 0 and not bad[task.row]:  # all slices at once
+            parts = [_partial(args, task.slot + part, shape) for part in range(task.parts)]
+            _finish(_merged(parts), args, task.row, dtype)

@@ -1,0 +1,143 @@
+"""plan.cu and table.cu."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepgraph.kernels.operands import KINDS, LARGEST_INT
+from stepgraph.kernels.schedule import TILE_TOKENS
+from stepgraph.kernels.structs import MergeTask, Segment, Share
+from stepgraph.kernels.twins.operands import read_values
+from stepgraph.runtime.dtypes import INT32, INT64, UINT32, HostArray
+from stepgraph.runtime.memory import ceil_div, round_up
+from stepgraph.runtime.strided import numpy_at
+
+BAD_ROW = 0xFFFFFFFF
+_PARTS_PER_LANE = 4
+
+
+def items_at(pointer: int, struct: Any) -> Any:
+    return ctypes.cast(pointer, ctypes.POINTER(struct))
+
+
+def table_of(plan: Any) -> HostArray:
+    return numpy_at(plan.table, (plan.max_batch, plan.columns), UINT32)
+
+
+def pages_needed_of(plan: Any) -> HostArray:
+    return numpy_at(plan.pages_needed, (plan.max_batch,), UINT32)
+
+
+def errors_of(plan: Any) -> HostArray:
+    return numpy_at(plan.errors, (plan.max_batch,), INT32)
+
+
+def segments_of(plan: Any, group: int) -> Iterator[Any]:
+    share = items_at(plan.shares, Share)[group]
+    if share.first.end:
+        yield share.first
+        yield from items_at(plan.segments, Segment)[share.next : share.stop]
+
+
+def store_table(args: Any) -> None:
+    numpy_at(args.plan.table_shape, (2,), INT32)[:] = args.rows, args.width
+    entries = args.entries
+    if args.positions:
+        where: Any = np.divmod(numpy_at(args.positions, (args.count,), INT32), args.width)
+        pages = read_values(entries, args.count, INT64)
+    else:
+        where = np.s_[: args.rows, : args.width]
+        shape, strides = (args.rows, args.width), (args.row_stride, entries.stride)
+        pages = numpy_at(entries.data, shape, KINDS[entries.kind], strides).astype(INT64)
+    table_of(args.plan)[where] = np.where((pages < 0) | (pages > LARGEST_INT), LARGEST_INT, pages)
+
+
+class _Row(NamedTuple):
+    number: int
+    begin: int
+    length: int
+    queries: int
+
+    @property
+    def first_tile(self) -> int:
+        return self.begin // TILE_TOKENS
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.length, TILE_TOKENS) - self.first_tile
+
+
+def _live_rows(args: Any) -> list[_Row]:
+    """Also fills in `pages_needed`, and flags the bad rows."""
+    table, needed = table_of(args.plan), pages_needed_of(args.plan)
+    table_rows, width = numpy_at(args.plan.table_shape, (2,), INT32).tolist()
+    lengths = read_values(args.lengths, args.rows, INT64).tolist()
+    counts = read_values(args.counts, args.rows, INT64).tolist()
+    needed[:] = 0
+    rows = []
+    for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+        room = min(width * args.page_size, args.max_length) if row < table_rows else 0
+        if not (0 <= length <= room and 0 <= count <= args.query_tokens):
+            needed[row], errors_of(args.plan)[row] = BAD_ROW, 1
+        elif length and count:
+            begin = max(0, length - count + 1 - args.window)
+            columns = slice(begin // args.page_size, ceil_div(length, args.page_size))
+            needed[row] = table[row, columns].max() + 1
+            rows.append(_Row(row, begin, length, count))
+    return rows
+
+
+def _fixed_cuts(args: Any, row: _Row) -> range:
+    least = ceil_div(row.length - row.begin, args.most_parts)
+    tokens = round_up(least, TILE_TOKENS) if least > args.partition else args.partition
+    return range(row.begin, row.length, tokens)
+
+
+def _cost(args: Any, row: _Row) -> int:
+    return row.tiles + int(args.row_cost) * (len(_fixed_cuts(args, row)) if args.partition else 1)
+
+
+def _cut(args: Any, row: _Row, start: int, share: int) -> Iterator[tuple[int, int, int]]:
+    """The group, first token and end of each part of a row at `start` on the line."""
+    if args.partition:
+        cuts = _fixed_cuts(args, row)
+        for part, begin in enumerate(cuts):
+            middle = (2 * part + 1) * _cost(args, row) // (2 * len(cuts))
+            group = min((start + middle) // share, args.groups - 1)
+            yield group, begin, min(row.length, begin + cuts.step)
+        return
+    for group in range(start // share, (start + row.tiles - 1) // share + 1):
+        tile = row.first_tile + group * share - start
+        end = min((tile + share) * TILE_TOKENS, row.length)
+        yield group, max(tile * TILE_TOKENS, row.begin), end
+
+
+def plan(args: Any) -> None:
+    if args.progress:
+        numpy_at(args.progress, (1,), INT64)[0] = args.position
+    rows = _live_rows(args)
+    total = sum(_cost(args, row) for row in rows)
+    share = max(ceil_div(total - args.row_cost, args.groups), args.least_share)
+    shares, segments = items_at(args.plan.shares, Share), items_at(args.plan.segments, Segment)
+    for group in range(args.groups):
+        shares[group] = Share()
+    start = index = slot = tasks = 0
+    for row in rows:
+        parts = list(_cut(args, row, start, share))
+        start += _cost(args, row)
+        for part, (group, begin, end) in enumerate(parts):
+            own_slot = slot + part if len(parts) > 1 else -1
+            segments[index] = Segment(row.number, begin, end, row.length, row.queries, own_slot)
+            if not shares[group].stop:
+                shares[group] = Share(segments[index], index + 1)
+            index += 1
+            shares[group].stop = index
+        if len(parts) > 1:
+            lanes = min(32, 1 << (ceil_div(len(parts), _PARTS_PER_LANE) - 1).bit_length())
+            for lane in range(lanes):
+                task = MergeTask(row.number, slot, len(parts), lane)
+                items_at(args.plan.tasks, MergeTask)[tasks + lane] = task
+            slot, tasks = slot + len(parts), tasks + lanes
+    numpy_at(args.plan.task_count, (1,), INT32)[0] = tasks
