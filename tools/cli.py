@@ -1,0 +1,48 @@
+"""The `stepgraph` command: its subcommands, and how their errors are shown."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import stepgraph as sg
+
+# What bad input or a lacking machine raises. Anything else is our fault and keeps its traceback.
+_EXPECTED = (ValueError, OSError, MemoryError, ImportError, sg.CudaError, sg.CompileError)
+_ERROR_STATUS = 2  # 1 is for a command that ran and found something wrong
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """A graph-captured paged-attention decode runtime."""
+    if version:
+        print(f"stepgraph {sg.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"stepgraph: {message}", file=sys.stderr)
+    sys.exit(_ERROR_STATUS)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        status = app(arguments, prog_name="stepgraph", standalone_mode=False)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except _EXPECTED as error:
+        _fail(str(error) or type(error).__name__)
+    except Exception as error:
+        # Typer's usage errors are Click's, or its own copy of them, depending on its version.
+        if not hasattr(error, "format_message"):
+            raise
+        _fail(" ".join(error.format_message().split()))
+    sys.exit(status if isinstance(status, int) else 0)
