@@ -1,0 +1,1 @@
+"""`stepgraph bench`. It needs NumPy alone; peers join in when they are installed."""

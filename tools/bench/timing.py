@@ -1,0 +1,65 @@
+"""The clock: back-to-back replays, timed by events on a GPU and by the host on the CPU."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.libraries import NATIVE
+from stepgraph.runtime.queue import Queue
+from stepgraph.runtime.streams import Event
+
+WARM_UPS, REPEATS = 4, 15
+CPU_WARM_UPS, CPU_REPEATS = 1, 5
+# The host's clock also sees other processes, which differ more between runs than within one.
+HOST_NOISE = 0.15
+_FREED_BYTES_PER_SECOND = 4e9
+_LONGEST_PAUSE_SECONDS = 1.0
+
+
+class Timing(NamedTuple):
+    """In microseconds."""
+
+    median: float
+    noise: float  # the interquartile range, or more
+
+
+def summarise(samples: Sequence[float], least_noise: float = 0.0) -> Timing:
+    """`least_noise` is a share of the median."""
+    low, median, high = np.percentile(samples, [25, 50, 75]).tolist()
+    return Timing(median, max(high - low, least_noise * median))
+
+
+def enqueue(launch: Launch) -> None:
+    """On the recording's stream if there is one, else on the stream that `time_replays` times."""
+    with Queue(launch.device, None, NATIVE) as queue:
+        queue.submit(launch)
+
+
+def time_replays(replay: Callable[[], object], device: Device, calls: int = 1) -> Timing:
+    """The time of one of the `calls` that `replay` puts on the current stream."""
+    if not device.is_gpu:
+        samples = []
+        for _ in range(CPU_WARM_UPS + CPU_REPEATS):
+            start = time.perf_counter()
+            replay()
+            samples.append(1e6 * (time.perf_counter() - start) / calls)
+        return summarise(samples[CPU_WARM_UPS:], HOST_NOISE)
+    stream = NATIVE.current_stream(device)
+    ends = [Event(device, timing=True) for _ in range(WARM_UPS + REPEATS)]
+    for end in ends:
+        replay()
+        end.record(stream)
+    device.synchronize()
+    pairs = itertools.pairwise(ends[WARM_UPS - 1 :])
+    return summarise([end.microseconds_since(start) / calls for start, end in pairs])
+
+
+def pause_after_free(device: Device, size: int) -> None:
+    """For a while after a large free, a GPU's kernels run slow."""
+    if device.is_gpu:
+        time.sleep(min(size / _FREED_BYTES_PER_SECOND, _LONGEST_PAUSE_SECONDS))
