@@ -6,10 +6,12 @@ An entry appears by atomic rename and starts with its own checksum, so a damaged
 import contextlib
 import hashlib
 import os
+import re
 import uuid
 from pathlib import Path
 
 SUFFIX = ".kernel"
+ENTRY_NAME = re.compile(r"(?P<kernel>\w*)-(?P<architecture>\w+)-[0-9a-f]{32}")
 _CHECKSUM_BYTES = 32
 
 
@@ -43,3 +45,17 @@ def write(key: str, payload: bytes) -> None:
     except OSError:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def entries() -> list[Path]:
+    """The folder is the user's choice and may hold other files, which are left out."""
+    paths = cache_folder().glob("*" + SUFFIX)
+    return sorted(path for path in paths if ENTRY_NAME.fullmatch(path.stem) and path.is_file())
+
+
+def clear() -> int:
+    """Removes the entries, and what killed writers left. Returns how many entries there were."""
+    found = entries()
+    for path in (*found, *cache_folder().glob("[0-9a-f]" * 32 + ".partial")):
+        path.unlink(missing_ok=True)
+    return len(found)

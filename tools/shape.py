@@ -1,0 +1,89 @@
+"""A model's attention as the commands take it: from flags, a `config.json`, or both."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from stepgraph.tools.model_config import read_config
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The defaults are Llama 3 8B's."""
+
+    query_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    value_dim: int | None = None
+    page_size: int = 16
+    dtype: str = "bfloat16"
+    kv_dtype: str | None = None
+    query_tokens: int = 1
+    windows: tuple[int | None, ...] = (None,) * 32  # one for each layer
+    soft_cap: float | None = None
+    alibi: bool = False
+
+    def keywords(self) -> dict[str, Any]:
+        """Those of `DecodeAttention` that all layers share."""
+        others = "windows", "soft_cap", "alibi"
+        return {key: value for key, value in vars(self).items() if key not in others}
+
+    def __str__(self) -> str:
+        size = f"{self.head_dim}/{self.value_dim}" if self.value_dim else self.head_dim
+        cache = f" with a {self.kv_dtype} cache" if self.kv_dtype else ""
+        tokens = f", {self.query_tokens} query tokens" if self.query_tokens > 1 else ""
+        heads = f"{self.query_heads}/{self.kv_heads} heads of {size}"
+        return f"{heads}, {self.dtype}{cache}, pages of {self.page_size}{tokens}"
+
+
+def shape_from_flags(
+    config: Annotated[
+        Path | None, Option(help="A model's config.json, or its folder. Flags override it.")
+    ] = None,
+    query_heads: Annotated[int | None, Option(help="Default: 32.")] = None,
+    kv_heads: Annotated[int | None, Option(help="Default: 8.")] = None,
+    head_dim: Annotated[int | None, Option(help="Default: 128.")] = None,
+    value_dim: Annotated[int | None, Option(help="Default: the head size.")] = None,
+    page_size: Annotated[int | None, Option(help="Default: 16.")] = None,
+    dtype: Annotated[str | None, Option(help="bfloat16 (default), float16 or float32.")] = None,
+    kv_dtype: Annotated[str | None, Option(help="float8_e4m3fn. Default: the dtype.")] = None,
+    query_tokens: Annotated[int | None, Option(help="Per row. Default: 1.")] = None,
+    soft_cap: Annotated[float | None, Option(help="Cap the scores at this.")] = None,
+    alibi: Annotated[bool, Option("--alibi", help="Add ALiBi slopes.")] = False,
+) -> Shape:
+    flags = {
+        "query_heads": query_heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "value_dim": value_dim,
+        "page_size": page_size,
+        "dtype": dtype,
+        "kv_dtype": kv_dtype,
+        "query_tokens": query_tokens,
+        "soft_cap": soft_cap,
+        "alibi": alibi or None,
+    }
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    return dataclasses.replace(Shape(**read_config(config)) if config else Shape(), **given)
+
+
+def with_shape_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Shows Typer the flags of `shape_from_flags` in place of the command's `shape` parameter."""
+    flags = inspect.signature(shape_from_flags).parameters
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "shape"]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> Any:
+        shape = shape_from_flags(**{name: arguments.pop(name) for name in flags})
+        return command(shape=shape, **arguments)
+
+    parameters = [*own, *flags.values()]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
