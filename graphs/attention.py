@@ -16,6 +16,7 @@ from stepgraph.kernels.schedule import Schedule, make_schedule
 from stepgraph.runtime.array import Array, clear_now, result_like
 from stepgraph.runtime.copy import copy_template
 from stepgraph.runtime.device import Device, get_device
+from stepgraph.runtime.direct import direct_stream
 from stepgraph.runtime.dtypes import UINT8
 from stepgraph.runtime.launch import Template, load
 from stepgraph.runtime.libraries import CUPY, NATIVE, Library
@@ -140,6 +141,10 @@ class DecodeAttention:
         Host arrays may be reused as soon as this returns.
         """
         self._check_open()
+        if type(lengths) is np.ndarray and query_counts is None and self._library is not None:
+            handle = direct_stream(self._device, stream, self._library)
+            if handle is not None and self._updater.update_if_plain(handle, lengths, block_table):
+                return
         step = checked_step(self._device, lengths, block_table, query_counts)
         with Queue(self._device, stream, self._library or library_of(step)) as queue:
             self._updater.update(queue, step)

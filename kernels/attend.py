@@ -1,6 +1,7 @@
 """One layer's decode attention as two launches: split.cu, then merge.cu."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from stepgraph.kernels.operands import (
     PerHead,
     Rows,
     Values,
+    in_units,
     rows_of,
     values_of,
 )
@@ -22,7 +24,7 @@ from stepgraph.kernels.twins import attend as twin
 from stepgraph.kernels.variant import Variant
 from stepgraph.runtime.dtypes import DType
 from stepgraph.runtime.launch import Launch, Template
-from stepgraph.runtime.strided import Strided, is_aligned
+from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.structs import read_struct
 
 _MEMBERS = Plan, Rows, Pages, Values, Results, Partials
@@ -71,9 +73,8 @@ class Layer:
 
     @property
     def layout(self) -> Layout:
-        q = self.q
-        in_pairs = q.strides[-1] == q.dtype.itemsize and is_aligned(q, 4, q.ndim - 1)
-        return self.cache.layout if in_pairs else Layout.ANY
+        in_words = all(x is None or in_units(x, 4) for x in (self.q, self.new_k, self.new_v))
+        return self.cache.layout if in_words else Layout.ANY
 
 
 @functools.cache
@@ -148,6 +149,16 @@ def _tree_mask(mask: Strided | None) -> Any:
     return Rows(mask.pointer, batch, query, 0, new_token)
 
 
+def _results(layer: Layer) -> Any:
+    out = layer.out
+    return Results(
+        out=rows_of(out),
+        lse=rows_of(layer.lse, elements=False),
+        sinks=values_of(-math.inf if layer.sinks is None else layer.sinks),
+        packed=out is not None and in_units(out, 4 * out.dtype.itemsize),
+    )
+
+
 def attend_launches(
     state: StepState, workspace: Strided, layer: Layer, *, chained: bool
 ) -> tuple[Launch, Launch]:
@@ -155,9 +166,7 @@ def attend_launches(
     values_bytes = 4 * schedule.partial_states * geometry.value_dim
     shared = {
         "plan": state.plan,
-        "results": Results(
-            rows_of(layer.out), rows_of(layer.lse, elements=False), values_of(layer.sinks)
-        ),
+        "results": _results(layer),
         "partials": Partials(workspace.pointer, workspace.pointer + values_bytes),
         "batch": layer.q.shape[0],
         "page_count": layer.cache.page_count,
@@ -182,7 +191,10 @@ def attend_launches(
         **shared,
     )
     merge = MergeArguments(
-        query_tokens=geometry.query_tokens, columns=geometry.value_dim // 4, **shared
+        query_tokens=geometry.query_tokens,
+        columns=geometry.value_dim // 4,
+        last_task=schedule.slots,
+        **shared,
     )
     template = split_template(
         schedule,

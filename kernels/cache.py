@@ -4,9 +4,9 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.kernels.operands import Pages
+from stepgraph.kernels.operands import Pages, in_units
 from stepgraph.runtime.dtypes import DType
-from stepgraph.runtime.strided import Strided, is_aligned
+from stepgraph.runtime.strided import Strided
 
 CHUNK_BYTES = 16
 
@@ -17,13 +17,6 @@ class Layout(enum.IntEnum):
     ROWS = 0  # each head's elements are adjacent, in whole and aligned chunks
     CLASSIC = 1  # vLLM's, in whole and aligned chunks
     ANY = 2
-
-
-def in_chunks(array: Strided) -> bool:
-    """Whether the last axis is adjacent elements, in whole and aligned chunks."""
-    size = array.dtype.itemsize
-    whole = array.strides[-1] == size and array.shape[-1] * size % CHUNK_BYTES == 0
-    return whole and is_aligned(array, CHUNK_BYTES, array.ndim - 1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +56,7 @@ class Cache:
 
     @property
     def layout(self) -> Layout:
-        if not (in_chunks(self.keys) and in_chunks(self.values)):
+        if not (in_units(self.keys, CHUNK_BYTES) and in_units(self.values, CHUNK_BYTES)):
             return Layout.ANY
         return Layout.CLASSIC if self.classic else Layout.ROWS
 

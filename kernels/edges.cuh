@@ -4,6 +4,17 @@
 // never end without waiting. So when a kernel starts early, only its predecessor is still running.
 #pragma once
 
+#ifdef TRACE
+#define STAMP(i)                                                                                \
+  if (threadIdx.x == 0) {                                                                       \
+    long long t;                                                                                \
+    asm volatile("mov.u64 %0,%globaltimer;" : "=l"(t)::"memory");                               \
+    ((long long*)                                                                               \
+         args.partials.values)[(1 << 20) + (blockIdx.y * gridDim.x + blockIdx.x) * 16 + i] = t; \
+  }
+#else
+#define STAMP(i)
+#endif
 namespace stepgraph {
 
 // Waits until the previous kernel has ended and its writes are visible, then lets the next start.

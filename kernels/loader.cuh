@@ -2,6 +2,7 @@
 // so that memory stays busy while a row is being finished.
 #pragma once
 
+#include "segments.cuh"
 #include "split.cuh"
 
 namespace stepgraph {
@@ -12,158 +13,119 @@ class Loader {
   using Keys = typename S::Keys;
   using Vals = typename S::Vals;
   static constexpr unsigned kPageSize = S::kPageSize;
+  // Aligned spans of this many tokens never cross a page. A lane looks up the page of one.
+  static constexpr unsigned kSpan = (kPageSize | kTileTokens) & -(kPageSize | kTileTokens);
+  static constexpr unsigned kTileSpans = kTileTokens / kSpan;
+  static constexpr int kRunTiles = 32 / kTileSpans;
 
-  // Tokens [first, first + 16) of a row, of which [begin, end) are wanted.
-  struct Upcoming {
-    const unsigned* table;
+  // Up to kRunTiles of the team's tiles, from token `first` on, in the segment [begin, end).
+  struct Run {
     int first, begin, end;
-    unsigned key_pages[Keys::kLookups], value_pages[Vals::kLookups];
+    unsigned page;
   };
 
  public:
-  Loader(const SplitArguments& args, const Place<S>& place, const Share& share)
-      : args(args), place(place), next(share.next), stop(share.stop) {
+  Loader(const SplitArguments& args, const Place<S>& place, const Share& share,
+         const Segments& segments)
+      : args(args), place(place), segments(segments), next(share.next) {
     enter(share.first);
-    settle();
+    look_ahead();
+    keys = origin<Keys>(args.k_pages);
+    values = origin<Vals>(args.v_pages);
+    asm("" : "+l"(keys), "+l"(values));  // else the compiler works them out again for each tile
   }
 
   // Starts loading the next tile, if there is one. Either way it is one cp.async group.
   void load(char* stage) {
-    if (upcoming.first < upcoming.end) {
-      // The next tile's pages are asked for first, so that they do not queue behind this one's
-      // data.
-      const Upcoming tile = upcoming;
-      upcoming.first += place.kTileStep;
-      settle();
-      copy<Keys>(stage, args.k_pages, tile, tile.key_pages);
-      copy<Vals>(stage + Keys::kBytes, args.v_pages, tile, tile.value_pages);
+    if (run.first >= run.end || tile == kRunTiles) {
+      // A plain copy of the page would be scheduled after the next lookup, and wait for it.
+      run = {ahead.first, ahead.begin, ahead.end, __shfl_sync(kAllLanes, ahead.page, place.lane)};
+      tile = 0;
+      ahead.first += kRunTiles * place.kTileStep;
+      look_ahead();
+    }
+    if (run.first < run.end) {
+      const unsigned first_page = page_of(0);
+      copy<Keys>(stage, keys, args.k_pages, first_page);
+      copy<Vals>(stage + Keys::kBytes, values, args.v_pages, first_page);
+      run.first += place.kTileStep;
+      ++tile;
     }
     cute::cp_async_fence();
   }
 
  private:
   void enter(const Segment& segment) {
-    upcoming.table = args.plan.table + 1ll * segment.row * args.plan.columns;
-    upcoming.first = place.first_tile(segment.begin);
-    upcoming.begin = segment.begin;
-    upcoming.end = segment.end;
-    if (next < stop) following = args.plan.segments[next];
+    row = segment.row;
+    ahead.first = place.first_tile(segment.begin);
+    ahead.begin = segment.begin;
+    ahead.end = segment.end;
   }
 
-  // Moves on to a segment in which the team has a tile left, and looks up that tile's pages.
-  void settle() {
-    while (upcoming.first >= upcoming.end) {
-      if (next >= stop) return;
-      ++next;
-      enter(Segment(following));
+  // Moves `ahead` on to a segment in which the team has a tile left, and asks for its pages.
+  void look_ahead() {
+    while (ahead.first >= ahead.end) {
+      if (next >= segments.stop) return;
+      enter(segments[next++]);
     }
-    if constexpr (S::kLayout != kAny) {
-      look_up<Keys>(upcoming.key_pages);
-      look_up<Vals>(upcoming.value_pages);
-    }
+    const int token =
+        ahead.first + place.lane / kTileSpans * place.kTileStep + place.lane % kTileSpans * kSpan;
+    const unsigned column = min(max(token, ahead.begin), ahead.end - 1) / kPageSize;
+    ahead.page = args.plan.table[row * args.plan.columns + column];
+  }
+
+  unsigned page_of(unsigned within) const {
+    return __shfl_sync(kAllLanes, run.page, tile * kTileSpans + within / kSpan);
+  }
+
+  // The part of this thread's addresses that is the same for every tile.
+  template <class Tile>
+  const char* origin(const Pages& cache) const {
+    const char* head = cache.data + place.kv_head * cache.head;
+    if constexpr (S::kLayout == kAny) return cache.data;
+    if constexpr (kTileSpans == 1) head += Tile::token(place.thread, 0) * cache.token;
+    return head + Tile::first_chunk(cache, place.thread);
   }
 
   template <class Tile>
-  void look_up(unsigned (&pages)[Tile::kLookups]) const {
-#pragma unroll
-    for (int lookup = 0; lookup < Tile::kLookups; ++lookup) {
-      int token = upcoming.first;
-      if constexpr (kPageSize % kTileTokens) {  // else a tile lies in one page
-        token =
-            min(max(token + Tile::token(place.thread, lookup), upcoming.begin), upcoming.end - 1);
-      }
-      pages[lookup] = upcoming.table[token / kPageSize];
-    }
-  }
-
-  template <class Tile>
-  void copy(char* target, const Pages& cache, const Upcoming& tile,
-            const unsigned (&pages)[Tile::kLookups]) const {
+  void copy(char* target, const char* source, const Pages& cache, unsigned first_page) const {
+    const Wanted wanted = {run.begin - run.first, run.end - run.first};
     if constexpr (S::kLayout == kAny) {
+      constexpr int kCount = kTileTokens * Tile::kPaddedDim;  // whole warps
 #pragma unroll 4
-      for (int i = place.thread; i < kTileTokens * Tile::kPaddedDim; i += S::kTeamThreads) {
+      for (int i = place.thread; i < kCount; i += S::kTeamThreads) {
         const int within = i / Tile::kPaddedDim, element = i % Tile::kPaddedDim;
-        const int token = tile.first + within;
-        const bool wanted = token >= tile.begin && token < tile.end && element < Tile::kDim;
-        const unsigned page = wanted ? tile.table[token / kPageSize] : kBadRow;
+        const unsigned page = page_of(within), slot = (run.first + within) % kPageSize;
+        const bool live = wanted.has(within) && element < Tile::kDim && page < args.page_count;
         *reinterpret_cast<Stored*>(target + Tile::offset(within, element)) =
-            page < args.page_count
-                ? *locate<Stored>(cache, page, token % kPageSize, place.kv_head, element)
-                : Stored(0.f);
+            live ? *locate<Stored>(cache, page, slot, place.kv_head, element) : Stored(0.f);
       }
     } else {
+      if constexpr (kTileSpans == 1) {
+        source += first_page * cache.page;
+        if constexpr (kPageSize > kTileTokens) source += run.first % kPageSize * cache.token;
+      }
 #pragma unroll
       for (int lookup = 0; lookup < Tile::kLookups; ++lookup) {
-        const int within = Tile::token(place.thread, lookup), token = tile.first + within;
-        const int slot =
-            kPageSize % kTileTokens ? token % kPageSize : tile.first % kPageSize + within;
-        const bool wanted = token + Tile::kChunkTokens > tile.begin && token < tile.end &&
-                            pages[lookup] < args.page_count;
-        Tile::copy(target, locate<char>(cache, pages[lookup], slot, place.kv_head), cache,
-                   place.thread, lookup, wanted);
+        const int within = Tile::token(place.thread, lookup);
+        const unsigned page = kTileSpans == 1 ? first_page : page_of(within);
+        const long long offset =
+            kTileSpans == 1 ? Tile::token(0, lookup) * cache.token
+                            : page * cache.page + (run.first + within) % kPageSize * cache.token;
+        const bool live = within + Tile::kChunkTokens > wanted.begin && within < wanted.end &&
+                          page < args.page_count;
+        Tile::copy(target, source + offset, cache, place.thread, lookup, live);
       }
     }
   }
 
   const SplitArguments& args;
   const Place<S>& place;
-  int next;
-  const int stop;
-  Segment following = {};
-  Upcoming upcoming;
-};
-
-// Puts the tile's new tokens into the stage, over whatever the cache held, and into the cache.
-// Each token is in one segment and one tile, so exactly one team stores it.
-template <class S>
-class NewTokens {
-  using Given = typename S::Query;
-  using Stored = typename S::Stored;
-
-  // This thread's elements of one token's key or value.
-  template <class Tile>
-  struct Elements {
-    Given given[ceil_div(Tile::kDim, S::kTeamThreads)];
-
-    Elements(const Rows& rows, const Place<S>& place, int row, int token) {
-#pragma unroll
-      for (int i = 0; i < ceil_div(Tile::kDim, S::kTeamThreads); ++i) {
-        const int element = min(place.thread + i * S::kTeamThreads, Tile::kDim - 1);
-        given[i] = *locate<Given>(rows, row, token, place.kv_head, element);
-      }
-    }
-
-    void store(char* tile, const Pages& cache, const Place<S>& place, unsigned page, unsigned token,
-               float scale) const {
-#pragma unroll
-      for (int i = 0; i < ceil_div(Tile::kDim, S::kTeamThreads); ++i) {
-        const int element = place.thread + i * S::kTeamThreads;
-        if (element >= Tile::kDim) continue;
-        const Stored stored = to_stored<Stored>(given[i], scale);
-        *reinterpret_cast<Stored*>(tile + Tile::offset(token % kTileTokens, element)) = stored;
-        if (place.block_query == 0) {
-          *locate<Stored>(cache, page, token % S::kPageSize, place.kv_head, element) = stored;
-        }
-      }
-    }
-  };
-
- public:
-  static void insert(const SplitArguments& args, const Place<S>& place, const Segment& segment,
-                     int first, char* stage, float k_scale, float v_scale) {
-    const int first_new = segment.length - segment.count;
-    const int stop = min(first + kTileTokens, segment.end);
-    const unsigned* table = args.plan.table + 1ll * segment.row * args.plan.columns;
-#pragma unroll 1
-    for (int token = max(max(first, first_new), segment.begin); token < stop; ++token) {
-      const unsigned page = table[token / S::kPageSize];
-      const Elements<typename S::Keys> key(args.new_k, place, segment.row, token - first_new);
-      const Elements<typename S::Vals> value(args.new_v, place, segment.row, token - first_new);
-      key.store(stage, args.k_pages, place, page, token, k_scale);
-      value.store(stage + S::Keys::kBytes, args.v_pages, place, page, token, v_scale);
-    }
-    place.sync_team();
-  }
+  const Segments& segments;
+  int next, row;  // `row` is that of `ahead`
+  Run run = {}, ahead = {};
+  int tile = 0;  // in `run`
+  const char *keys, *values;
 };
 
 }  // namespace stepgraph

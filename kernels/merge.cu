@@ -16,36 +16,37 @@ struct MergeArguments {
   int page_count;
   int query_tokens;
   int query_heads;
-  int columns;  // value_dim / 4
+  int columns;    // value_dim / 4
+  int last_task;  // that the plan has room for
 };
 
-// Split writes none of these rows, and all that came before split has ended (see edges.cuh), so
-// this is done while split runs.
+// Split writes no empty or bad row, and all that came before split has ended (see edges.cuh), so
+// these are written while split runs.
 template <class Out>
-void fill_idle_rows(const MergeArguments& args) {
-  for (int row = blockIdx.x; row < args.plan.max_batch; row += gridDim.x) {
-    const unsigned pages_needed = args.plan.pages_needed[row];
-    const bool bad = is_bad(pages_needed, row, args.page_count, args.batch);
-    if (bad && threadIdx.x == 0) args.plan.errors[row] = 1;
-    if (row >= args.batch || (pages_needed && !bad)) continue;
-    State state;
-    if (bad) state.sum = not_a_number();
-    const int count = args.query_tokens * args.query_heads * args.columns;
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const int query = i / args.columns;
-      finish<Out>(state, args.results, row, query / args.query_heads, query % args.query_heads,
-                  i % args.columns);
-    }
+void fill_if_idle(const MergeArguments& args, int row, unsigned pages_needed) {
+  const bool bad = is_bad(pages_needed, row, args.page_count, args.batch);
+  if (bad && threadIdx.x == 0) args.plan.errors[row] = 1;
+  if (row >= args.batch || (pages_needed && !bad)) return;
+  State state;
+  if (bad) state.sum = not_a_number();
+  const int count = args.query_tokens * args.query_heads * args.columns;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    const int query = i / args.columns, head = query % args.query_heads;
+    Destination<Out>(args.results, row, query / args.query_heads, head, i % args.columns)
+        .finish(state, load_sink(args.results, head), args.results);
   }
 }
 
 // Combines the states of lanes that are a multiple of `width` apart.
 inline void merge_lanes_apart(State& state, int width) {
   float highest = state.max;
+#pragma unroll 1
   for (int distance = width; distance < 32; distance *= 2) {
     highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance));
   }
   state.raise_max(highest);
+#pragma unroll 1
   for (int distance = width; distance < 32; distance *= 2) {
     state.sum += __shfl_xor_sync(kAllLanes, state.sum, distance);
     state.value.x += __shfl_xor_sync(kAllLanes, state.value.x, distance);
@@ -55,74 +56,76 @@ inline void merge_lanes_apart(State& state, int width) {
   }
 }
 
-// All that a lane needs for a task, so that the first can be worked out before the wait.
-struct Job {
-  int row, token, head;
-  int parts;  // 0: nothing to do
-  int lanes, first_part, first_column;
-  long long first_state;
-
-  Job(const MergeArguments& args, const MergeTask& task, int query, bool live) {
-    const int lane = threadIdx.x % 32;
-    row = task.row;
-    token = query / args.query_heads;
-    head = query % args.query_heads;
-    live = live && !is_bad(args.plan.pages_needed[row], row, args.page_count, args.batch);
-    parts = live ? task.parts : 0;
-    lanes = merge_lanes(max(parts, 1));
-    first_part = lane * lanes / 32;
-    first_column = task.slice * (32 / lanes) + lane % (32 / lanes);
-    first_state = 1ll * task.slot * args.query_tokens * args.query_heads + query;
-  }
-};
-
+// One task, for 32 of one query's columns. All that does not need split's results is worked out
+// before waiting for them.
 template <class Out>
-void run(const MergeArguments& args, const Job& job) {
-  const int queries = args.query_tokens * args.query_heads;
-  for (int base = 0; job.parts && base < args.columns; base += 32) {
-    const int column = base + job.first_column;
-    State state;
-    for (int first = job.first_part; first < job.parts; first += kPartsPerLane * job.lanes) {
-      State parts[kPartsPerLane];
+void run(const MergeArguments& args, const MergeTask& task, int query, int first_column) {
+  const int lane = threadIdx.x % 32, queries = args.query_tokens * args.query_heads;
+  const int lanes = merge_lanes(task.parts), width = 32 >> (__ffs(lanes) - 1);
+  const int first_part = lane * lanes / 32;
+  const int column = first_column + task.slice * width + (lane & (width - 1));
+  const int head = query % args.query_heads;
+  const bool bad = is_bad(args.plan.pages_needed[task.row], task.row, args.page_count, args.batch);
+  const Destination<Out> destination(args.results, task.row, query / args.query_heads, head,
+                                     column);
+  const float sink = load_sink(args.results, head);
+  const int first_state = (task.slot + first_part) * queries + query, step = lanes * queries;
+  const float2* stats = args.partials.stats + first_state;
+  const float4* values = args.partials.values + 1ll * first_state * args.columns + column;
+  const long long value_step = 1ll * step * args.columns;
+  const int stop = bad || column >= args.columns ? 0 : task.parts;
+  STAMP(9);
+  wait_then_release();
+  STAMP(10);
+
+  State state;
+#pragma unroll 1
+  for (int first = first_part; first < stop; first += kPartsPerLane * lanes) {
+    State parts[kPartsPerLane];
 #pragma unroll
-      for (int i = 0; i < kPartsPerLane; ++i) {
-        const int part = first + i * job.lanes;
-        if (part >= job.parts || column >= args.columns) continue;
-        const long long at = job.first_state + 1ll * part * queries;
-        const float2 stats = __ldcg(args.partials.stats + at);
-        parts[i] = {stats.x, stats.y, __ldcg(args.partials.values + at * args.columns + column)};
-      }
-      state.merge(parts);
+    for (int i = 0; i < kPartsPerLane; ++i, stats += step, values += value_step) {
+      // With no branch around them, all of these loads are in flight together.
+      const bool live = first + i * lanes < stop;
+      const float2 pair = __ldcg(live ? stats : args.partials.stats);
+      parts[i] = {pair.x, pair.y, __ldcg(live ? values : args.partials.values)};
     }
-    merge_lanes_apart(state, 32 >> (__ffs(job.lanes) - 1));
-    if (job.first_part == 0 && column < args.columns) {
-      finish<Out>(state, args.results, job.row, job.token, job.head, column);
+#pragma unroll
+    for (int i = 1; i < kPartsPerLane; ++i) {
+      if (first + i * lanes >= stop) parts[i] = {};
     }
+    state.merge(parts);
   }
+  merge_lanes_apart(state, width);
+  if (first_part == 0 && stop) destination.finish(state, sink, args.results);
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads)
+__global__ void __launch_bounds__(Config::kThreads, 4)
     merge(const __grid_constant__ MergeArguments args) {
   using Out = typename Config::Out;
-  const int queries = args.query_tokens * args.query_heads;
-  const int warps = gridDim.x * (Config::kThreads / 32);
-  const int count = *args.plan.task_count * queries;
-  const auto job_at = [&](int index) {
-    const bool live = index < count;
-    return Job(args, live ? args.plan.tasks[index / queries] : MergeTask{}, index % queries, live);
-  };
+  const Plan& plan = args.plan;
+  STAMP(8);
+  const int passes = ceil_div(args.columns, 32);
+  const int per_task = args.query_tokens * args.query_heads * passes;
   // Adjacent jobs go to different blocks, so that a few of them use many multiprocessors.
-  int index = threadIdx.x / 32 * gridDim.x + blockIdx.x;
-  Job job = job_at(index);
-  fill_idle_rows<Out>(args);
-  wait_then_release();
-  while (index < count) {
-    index += warps;
-    const Job following = job_at(index);
-    run<Out>(args, job);
-    job = following;
+  int job = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * gridDim.x + blockIdx.x;
+  // The first task is asked for together with the count that says whether it exists.
+  const int jobs = *plan.task_count * per_task;
+  MergeTask task = plan.tasks[min(job / per_task, args.last_task)];
+#pragma unroll 1
+  for (int row = blockIdx.x; row < plan.max_batch; row += gridDim.x) {
+    fill_if_idle<Out>(args, row, plan.pages_needed[row]);
   }
+#pragma unroll 1
+  while (job < jobs) {
+    const int within = job % per_task;
+    job += gridDim.x * (Config::kThreads / 32);
+    const MergeTask following = plan.tasks[min(job / per_task, args.last_task)];
+    run<Out>(args, task, within / passes, within % passes * 32);
+    task = following;
+  }
+  wait_then_release();
+  STAMP(11);
 }
 
 }  // namespace stepgraph

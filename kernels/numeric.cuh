@@ -21,6 +21,13 @@ constexpr float kLowest = -3.402823466e38f;
 inline float minus_infinity() { return __int_as_float(0xff800000); }
 inline float not_a_number() { return __int_as_float(0x7fffffff); }
 
+// exp2f without its three instructions for results below 2^-126.
+inline float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 inline float load_number(const char* address, int kind) {
   if (kind == kBfloat16) return float(*reinterpret_cast<const Bfloat16*>(address));
   if (kind == kFloat16) return float(*reinterpret_cast<const Float16*>(address));

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from stepgraph.runtime.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT32, INT64, UINT32
-from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.strided import Strided, is_aligned
 from stepgraph.runtime.structs import read_struct
 
 FOLDER = Path(__file__).parent
@@ -24,6 +24,13 @@ TYPE_NAMES = {
 LARGEST_INT = 2**31 - 1
 
 PerHead = Strided | float
+
+
+def in_units(array: Strided, size: int) -> bool:
+    """Whether the last axis is adjacent elements, in whole and aligned units of `size` bytes."""
+    itemsize = array.dtype.itemsize
+    whole = array.strides[-1] == itemsize and array.shape[-1] * itemsize % size == 0
+    return whole and is_aligned(array, size, array.ndim - 1)
 
 
 def values_of(values: PerHead | None) -> Any:

@@ -36,7 +36,7 @@ def _section_bytes(schedule: Schedule) -> dict[str, int]:
         "pages_needed": 4 * geometry.max_batch,
         "errors": 4 * geometry.max_batch,
         "segments": schedule.segments * ctypes.sizeof(Segment),
-        "tasks": schedule.slots * ctypes.sizeof(MergeTask),
+        "tasks": (schedule.slots + 1) * ctypes.sizeof(MergeTask),
         "table": 4 * geometry.max_batch * geometry.table_columns,
     }
     return {name: round_up(size, 128) for name, size in sizes.items()}

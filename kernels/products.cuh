@@ -20,12 +20,6 @@ struct Fragments {
   using Sums = float[S::kQueryTiles][kValueTiles][4];
 };
 
-// Tokens [begin, end) of a tile belong to the segment.
-struct Wanted {
-  int begin, end;
-  bool has(int token) const { return token >= begin && token < end; }
-};
-
 template <class S>
 class TensorCoreProducts : public Fragments<S> {
   using Query = typename S::Query;
@@ -45,47 +39,21 @@ class TensorCoreProducts : public Fragments<S> {
     return 16 * tile + (kFp8 && !Vals::kTransposed ? 2 * g + half : g + 8 * half);
   }
 
-  // Only starts the loads. `prepare` is the first to need them.
-  void fetch_queries(const SplitArguments& args, int row) {
+  void read_queries(const typename S::Staged& staged) {
     const int t = place.lane % 4;
 #pragma unroll
     for (int n = 0; n < S::kQueryTiles; ++n) {
-      const int query = place.warp_query + 8 * n + place.lane / 4;
-      const bool live = query < S::kQueries && row < args.batch;
-      const char* source = locate<char>(args.q, row, place.token_of(query), place.head_of(query));
+      // Columns past the last query repeat it, and are never written out.
+      const int query = place.warp_query - place.block_query + 8 * n + place.lane / 4;
+      const Query* source = staged.queries[min(query, S::kBlockQueries - 1)];
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         // An ldmatrix of bytes gives each thread four adjacent elements, so the query follows suit.
         const int element = 16 * (i / 2) + (kFp8 ? 4 * t + 2 * (i % 2) : 2 * t + 8 * (i % 2));
-        queries[n][i] = live && element < S::kHeadDim ? load_pair(source, element, args.q) : 0;
+        queries[n][i] = *reinterpret_cast<const unsigned*>(source + element);
       }
     }
-  }
-
-  // bf16 has more range than fp16, so each query is moved there by a power of two, which is exact.
-  void prepare() {
-    if constexpr (!kSame<Operand, Query>) {
-#pragma unroll
-      for (int n = 0; n < S::kQueryTiles; ++n) {
-        unsigned exponent = 15;
-#pragma unroll
-        for (unsigned pair : queries[n])
-          exponent = max(exponent, max(pair >> 23 & 255, pair >> 7 & 255));
-        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
-        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
-        const float factor = __uint_as_float((254 + 14 - exponent) << 23);  // the largest to 2^14
-#pragma unroll
-        for (unsigned& pair : queries[n]) {
-          pair = pack<Float16>(factor * __uint_as_float(pair << 16),
-                               factor * __uint_as_float(pair & 0xffff0000));
-        }
-#pragma unroll
-        for (int which = 0; which < 2; ++which) {
-          const int holder = 4 * (2 * (place.lane % 4) + which);
-          undo[n][which] = __uint_as_float((__shfl_sync(kAllLanes, exponent, holder) - 14) << 23);
-        }
-      }
-    }
+    fit_to_fp16();
   }
 
   void score(const char* tile, typename F::Scores& scores) const {
@@ -138,12 +106,30 @@ class TensorCoreProducts : public Fragments<S> {
   }
 
  private:
-  static unsigned load_pair(const char* query, int element, const Rows& rows) {
-    if constexpr (S::kLayout != kAny)
-      return *reinterpret_cast<const unsigned*>(query + 2 * element);
-    const char* low = query + element * rows.element;
-    return *reinterpret_cast<const unsigned short*>(low) |
-           *reinterpret_cast<const unsigned short*>(low + rows.element) << 16;
+  // bf16 has more range than fp16, so each query is moved there by a power of two, which is exact.
+  void fit_to_fp16() {
+    if constexpr (!kSame<Operand, Query>) {
+#pragma unroll
+      for (int n = 0; n < S::kQueryTiles; ++n) {
+        unsigned exponent = 15;
+#pragma unroll
+        for (unsigned pair : queries[n])
+          exponent = max(exponent, max(pair >> 23 & 255, pair >> 7 & 255));
+        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
+        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
+        const float factor = __uint_as_float((254 + 14 - exponent) << 23);  // the largest to 2^14
+#pragma unroll
+        for (unsigned& pair : queries[n]) {
+          pair = pack<Float16>(factor * __uint_as_float(pair << 16),
+                               factor * __uint_as_float(pair & 0xffff0000));
+        }
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+          const int holder = 4 * (2 * (place.lane % 4) + which);
+          undo[n][which] = __uint_as_float((__shfl_sync(kAllLanes, exponent, holder) - 14) << 23);
+        }
+      }
+    }
   }
 
   template <class Instruction>
@@ -191,7 +177,7 @@ class TensorCoreProducts : public Fragments<S> {
 
   const Place<S>& place;
   unsigned queries[S::kQueryTiles][2 * kSteps];  // Q^T as B operands
-  float undo[S::kQueryTiles][2];                 // what `prepare` scaled each query by, inverted
+  float undo[S::kQueryTiles][2];  // what `fit_to_fp16` scaled each query by, inverted
 };
 
 // The same fragments from float32 multiply-adds, since tensor cores would round the operands.
@@ -205,17 +191,14 @@ class Float32Products : public Fragments<S> {
 
   int value_column(int tile, int half) const { return 16 * tile + place.lane / 4 + 8 * half; }
 
-  // The queries do not fit in registers. They are read again for each tile, from L1.
-  void fetch_queries(const SplitArguments& args, int row) {
-    stride = args.q.element / sizeof(float);
+  // The queries do not fit in registers, and are read again for each tile.
+  void read_queries(const typename S::Staged& staged) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int query = min(place.query(0, which), S::kQueries - 1);
-      queries[which] = locate<float>(args.q, row, place.token_of(query), place.head_of(query));
+      const int query = min(place.query(0, which) - place.block_query, S::kBlockQueries - 1);
+      queries[which] = reinterpret_cast<const float4*>(staged.queries[query]);
     }
   }
-
-  void prepare() {}
 
   void score(const char* tile, typename F::Scores& scores) const {
     float4 chains[4] = {};
@@ -225,9 +208,9 @@ class Float32Products : public Fragments<S> {
       for (int i = 0; i < 4; ++i) {
         const int offset = S::Keys::chunk_offset(place.lane / 4 + 8 * (i / 2), chunk);
         const float4 k = *reinterpret_cast<const float4*>(tile + offset);
-        const float* q = queries[i % 2] + 4 * chunk * stride;
-        chains[i] = {fmaf(k.x, q[0], chains[i].x), fmaf(k.y, q[stride], chains[i].y),
-                     fmaf(k.z, q[2 * stride], chains[i].z), fmaf(k.w, q[3 * stride], chains[i].w)};
+        const float4 q = queries[i % 2][chunk];
+        chains[i] = {fmaf(k.x, q.x, chains[i].x), fmaf(k.y, q.y, chains[i].y),
+                     fmaf(k.z, q.z, chains[i].z), fmaf(k.w, q.w, chains[i].w)};
       }
     }
 #pragma unroll
@@ -265,8 +248,7 @@ class Float32Products : public Fragments<S> {
 
  private:
   const Place<S>& place;
-  const float* queries[2];
-  long long stride;
+  const float4* queries[2];
 };
 
 template <class S>

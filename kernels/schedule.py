@@ -33,11 +33,7 @@ class Tiling:
     stages: int
     block_queries: int
     stage_bytes: int
-    state_bytes: int  # per team
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.warps // self.team_warps * (self.stages * self.stage_bytes + self.state_bytes)
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -72,6 +68,16 @@ def _tile_bytes(dim: int, itemsize: int) -> int:
     return TILE_TOKENS * 16 * round_up(chunks, min(8, _power_of_two_above(chunks)))
 
 
+def _other_shared_bytes(geometry: Geometry, teams: int, queries: int) -> int:
+    """SplitShape::Shared (split.cuh) without its rings."""
+    key_dim, value_dim = round_up(geometry.head_dim, 32), round_up(geometry.value_dim, 32)
+    tokens = geometry.query_tokens
+    states = teams * queries * 4 * (value_dim + 4)
+    staged = queries * (key_dim * geometry.dtype.itemsize + 16)
+    staged += tokens * (key_dim + value_dim) * geometry.kv_dtype.itemsize + 4 * round_up(tokens, 4)
+    return states + staged + 4 * round_up(queries, 4)
+
+
 def _choose_tiling(geometry: Geometry, shared_limit: int) -> Tiling:
     dims = geometry.head_dim, geometry.value_dim
     stage_bytes = sum(_tile_bytes(dim, geometry.kv_dtype.itemsize) for dim in dims)
@@ -84,13 +90,14 @@ def _choose_tiling(geometry: Geometry, shared_limit: int) -> Tiling:
         team_warps = min(warps, _power_of_two_above(ceil_div(tiles, most_tiles)))
         query_tiles = min(most_tiles, ceil_div(tiles, team_warps))
         block_queries = min(queries, 8 * query_tiles * team_warps)
-        state_bytes = 4 * block_queries * (round_up(geometry.value_dim, 32) + 4)
         teams = warps // team_warps
-        room = (shared_limit // teams - state_bytes) // stage_bytes
+        others = _other_shared_bytes(geometry, teams, block_queries)
+        room = (shared_limit - others) // (teams * stage_bytes)
         stages = min(room, 16, max(2, RING_BYTES // (teams * stage_bytes)))
         if stages >= 2:
+            shared = others + teams * stages * stage_bytes
             return Tiling(
-                warps, team_warps, query_tiles, stages, block_queries, stage_bytes, state_bytes
+                warps, team_warps, query_tiles, stages, block_queries, stage_bytes, shared
             )
         warps //= 2
 

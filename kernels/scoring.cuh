@@ -32,7 +32,9 @@ class Scoring {
     unsigned sees = 0;
     if constexpr (S::kTree) {
       // Lane i reads the mask of new token i. Its position is its depth past the cached tokens.
-      for (int j = max(0, -first_new); place.lane < segment.count && j < segment.count; ++j) {
+#pragma unroll
+      for (int j = 0; j < S::kQueryTokens; ++j) {
+        if (max(int(place.lane), j) >= segment.count || first_new + j < 0) continue;
         sees |= (*locate<char>(args.tree_mask, segment.row, place.lane, 0, j) != 0) << j;
       }
       new_position = max(first_new, 0) + __popc(sees & ~(1u << place.lane));

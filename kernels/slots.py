@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from stepgraph.kernels.cache import CHUNK_BYTES, Cache, Layout, in_chunks
+from stepgraph.kernels.cache import CHUNK_BYTES, Cache, Layout
 from stepgraph.kernels.operands import (
     FOLDER,
     TYPE_NAMES,
@@ -12,6 +12,7 @@ from stepgraph.kernels.operands import (
     PerHead,
     Rows,
     Values,
+    in_units,
     rows_of,
     values_of,
 )
@@ -61,7 +62,8 @@ def slots_launch(
         page_size=cache.page_size,
     )
     given, stored = rows[0].dtype, cache.dtype
-    if given == stored and cache.layout is Layout.ROWS and all(map(in_chunks, rows)):
+    in_chunks = cache.layout is Layout.ROWS and all(in_units(each, CHUNK_BYTES) for each in rows)
+    if given == stored and in_chunks:
         for which in range(2):
             args.dims[which] //= CHUNK_BYTES // stored.itemsize
             args.rows[which].element = CHUNK_BYTES

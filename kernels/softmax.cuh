@@ -13,7 +13,7 @@ struct State {
 
   // `other` must have no larger maximum.
   void add(const State& other) {
-    const float weight = exp2f(other.max - max);
+    const float weight = power_of_two(other.max - max);
     sum = fmaf(weight, other.sum, sum);
     value.x = fmaf(weight, other.value.x, value.x);
     value.y = fmaf(weight, other.value.y, value.y);
@@ -26,7 +26,7 @@ struct State {
   }
 
   void raise_max(float higher) {
-    const float weight = exp2f(max - higher);
+    const float weight = power_of_two(max - higher);
     max = higher;
     sum *= weight;
     scale_value(weight);
@@ -47,7 +47,8 @@ struct State {
 struct Results {
   Rows out;
   Rows lse;      // optional
-  Values sinks;  // optional
+  Values sinks;  // -inf for none
+  int packed;    // whether `out` can be written four elements at a time
 };
 
 // Float32 states of the rows that were cut, in the workspace.
@@ -56,23 +57,41 @@ struct Partials {
   float2* stats;   // [slot, query token, query head]: max and sum
 };
 
-// Adds the sink, divides, and writes columns [4 * column, 4 * column + 4) of one query.
-template <class Out>
-void finish(State state, const Results& results, int row, int token, int head, int column) {
-  if (results.sinks.data) {
-    const float sink = kLog2E * load_number(results.sinks, head);
-    state.raise_max(fmaxf(state.max, sink));
-    state.sum += exp2f(sink - state.max);
-  }
-  state.scale_value(state.sum == 0 ? 0 : 1 / state.sum);
-  const float values[] = {state.value.x, state.value.y, state.value.z, state.value.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    *locate<Out>(results.out, row, token, head, 4 * column + i) = Out(values[i]);
-  }
-  if (results.lse.data && column == 0) {
-    *locate<float>(results.lse, row, token, head) = kLn2 * (state.max + log2f(state.sum));
-  }
+inline float load_sink(const Results& results, int head) {
+  return kLog2E * load_number(results.sinks, head);
 }
+
+// Where four columns of one query's result go.
+template <class Out>
+class Destination {
+ public:
+  Destination(const Results& results, int row, int token, int head, int column)
+      : out(locate<char>(results.out, row, token, head, 4 * column)),
+        lse(results.lse.data && column == 0 ? locate<float>(results.lse, row, token, head)
+                                            : nullptr) {}
+
+  // Adds the sink, divides and writes.
+  void finish(State state, float sink, const Results& results) const {
+    state.raise_max(fmaxf(state.max, sink));
+    state.sum += power_of_two(sink - state.max);
+    state.scale_value(state.sum == 0 ? 0 : __fdividef(1, state.sum));
+    const float4& value = state.value;
+    if (lse) *lse = kLn2 * (state.max + __log2f(state.sum));
+    if (!results.packed) {
+      const float values[] = {value.x, value.y, value.z, value.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        *reinterpret_cast<Out*>(out + i * results.out.element) = Out(values[i]);
+    } else if constexpr (kSame<Out, float>) {
+      *reinterpret_cast<float4*>(out) = value;
+    } else {
+      *reinterpret_cast<uint2*>(out) = {pack<Out>(value.x, value.y), pack<Out>(value.z, value.w)};
+    }
+  }
+
+ private:
+  char* out;
+  float* lse;
+};
 
 }  // namespace stepgraph

@@ -6,6 +6,7 @@
 // end of a segment the teams' states are combined through shared memory. A whole row goes to
 // `out`, and a part of one to the workspace for merge.cu.
 #include "edges.cuh"
+#include "inputs.cuh"
 #include "loader.cuh"
 #include "products.cuh"
 #include "scoring.cuh"
@@ -36,7 +37,7 @@ struct Running {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        scores[n][i] = exp2f(scores[n][i] - maxima[n][i % 2]);
+        scores[n][i] = power_of_two(scores[n][i] - maxima[n][i % 2]);
         totals[n][i % 2] += scores[n][i];
       }
     }
@@ -48,7 +49,7 @@ struct Running {
     for (int distance = 4; distance < 32; distance *= 2) {
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance));
     }
-    const float weight = exp2f(maxima[n][which] - highest);
+    const float weight = power_of_two(maxima[n][which] - highest);
     maxima[n][which] = highest;
     totals[n][which] *= weight;
 #pragma unroll
@@ -58,8 +59,7 @@ struct Running {
     }
   }
 
-  // Writes [query][kStatePitch]: the columns, then the maximum and the total in the padding.
-  void store(float* states, const Place<S>& place, const Products<S>& products) const {
+  void store(typename S::Shared& shared, const Place<S>& place, const Products<S>& products) const {
 #pragma unroll
     for (int c = 0; c < 2 * S::kQueryTiles; ++c) {
       const int n = c / 2, which = c % 2;
@@ -70,7 +70,7 @@ struct Running {
       }
       const int query = place.query(n, which) - place.block_query;
       if (query >= S::kBlockQueries) continue;
-      float* state = states + query * S::kStatePitch;
+      float* state = shared.states[place.team][query];
 #pragma unroll
       for (int i = 0; i < 2 * Fragments<S>::kValueTiles; ++i) {
         state[products.value_column(i / 2, i % 2)] = sums[n][i / 2][2 * (i % 2) + which];
@@ -85,7 +85,7 @@ struct Running {
 // Combines the teams' states, four columns a thread, and writes the result or the partial.
 template <class S>
 void combine(const SplitArguments& args, const Place<S>& place, const Segment& segment,
-             const float* states, float v_scale) {
+             const typename S::Shared& shared, float v_scale) {
   constexpr int kColumns = S::kValueDim / 4;
   const int queries = min(S::kBlockQueries, S::kQueries - place.block_query);
   for (int i = threadIdx.x; i < queries * kColumns; i += S::kThreads) {
@@ -93,7 +93,7 @@ void combine(const SplitArguments& args, const Place<S>& place, const Segment& s
     State teams[S::kTeams];
 #pragma unroll
     for (int team = 0; team < S::kTeams; ++team) {
-      const float* state = states + (team * S::kBlockQueries + query) * S::kStatePitch;
+      const float* state = shared.states[team][query];
       const float2 stats = *reinterpret_cast<const float2*>(state + S::kStatePitch - 4);
       teams[team] = {stats.x, stats.y, reinterpret_cast<const float4*>(state)[column]};
     }
@@ -103,7 +103,8 @@ void combine(const SplitArguments& args, const Place<S>& place, const Segment& s
     const int token = place.token_of(place.block_query + query);
     const int head = place.head_of(place.block_query + query);
     if (segment.slot < 0) {
-      finish<typename S::Query>(state, args.results, segment.row, token, head, column);
+      Destination<typename S::Query>(args.results, segment.row, token, head, column)
+          .finish(state, shared.sinks[query], args.results);
       continue;
     }
     const long long at = (1ll * segment.slot * S::kQueryTokens + token) * args.query_heads + head;
@@ -116,50 +117,66 @@ template <class Config>
 __global__ void __launch_bounds__(32 * Config::kWarps, 1)
     split(const __grid_constant__ SplitArguments args) {
   using S = SplitShape<Config>;
-  extern __shared__ __align__(128) char shared[];
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
   const Place<S> place;
-  char* const ring = shared + place.team * S::kRingBytes;
-  float* const states = reinterpret_cast<float*>(shared + S::kTeams * S::kRingBytes);
+  auto& ring = shared.rings[place.team];
 
+  STAMP(0);
+  if (!args.chained) wait_then_release();
   const Share share = args.plan.shares[blockIdx.y];
-  if (!args.chained || !share.first.end) wait_then_release();
-  if (!share.first.end) return;
+  if (!share.first.end) return wait_then_release();
+  STAMP(1);
 
-  // Queries go first where they can, so as not to queue behind the pages. In a chain they may not
-  // be written yet, while the pages can already be read.
+  // The queries go first where they can, so as not to queue behind the pages. In a chain they may
+  // not be written yet, while the pages can already be read.
   Segment segment = share.first;
-  Loader<S> loader(args, place, share);
-  Products<S> products(place);
-  unsigned pages_needed = args.plan.pages_needed[segment.row];
-  if (!args.chained) products.fetch_queries(args, segment.row);
+  Segments segments(args.plan, share);
+  Loader<S> loader(args, place, share, segments);
+  Inputs<S> inputs(args, place, shared.staged);
+  const auto fill_ring = [&] {
 #pragma unroll 1
-  for (int stage = 0; stage < S::kStages; ++stage) loader.load(ring + stage * S::kStageBytes);
+    for (auto& stage : ring) loader.load(stage);
+  };
   if (args.chained) {
+    fill_ring();
     wait_then_release();
-    products.fetch_queries(args, segment.row);
   }
+  inputs.fetch(segment);
   constexpr bool kScaled = kSame<typename S::Stored, Float8>;
   const float k_scale = kScaled ? load_number(args.k_scale, place.kv_head) : 1;
   const float v_scale = kScaled ? load_number(args.v_scale, place.kv_head) : 1;
+  if (!args.chained) fill_ring();
+  STAMP(2);
+  if (threadIdx.x < S::kBlockQueries) {
+    shared.sinks[threadIdx.x] =
+        load_sink(args.results, place.head_of(place.block_query + threadIdx.x));
+  }
+  Products<S> products(place);
   Scoring<S> scoring(args, place, k_scale);
+  // A bad row's tiles pass through the ring unread, and merge.cu gives it NaN.
+  bool good = inputs.stage(segment, k_scale, v_scale);
+  __syncthreads();
 
   for (int next = share.next, stage = 0;; ++next) {
-    // A bad row's tiles pass through the ring unread, and merge.cu gives it NaN.
-    const bool good = !is_bad(pages_needed, segment.row, args.page_count, args.batch);
+    const bool more = next < segments.stop;
+    if (Inputs<S>::kFew && more) inputs.fetch(segments[next]);
+    if (good) {
+      products.read_queries(shared.staged);
+      scoring.enter(segment);
+    }
     const int first_new = args.new_k.data ? segment.length - segment.count : kLargestInt;
     Running<S> running;
-    products.prepare();
-    if (good) scoring.enter(segment);
+    STAMP(3);
 
     for (int first = place.first_tile(segment.begin); first < segment.end;
          first += place.kTileStep) {
-      char* const tile = ring + stage * S::kStageBytes;
+      char* const tile = ring[stage];
       cute::cp_async_wait<S::kStages - 1>();
       place.sync_team();
+      STAMP(4);
       if (good) {
-        if (first + kTileTokens > first_new) {
-          NewTokens<S>::insert(args, place, segment, first, tile, k_scale, v_scale);
-        }
+        if (first + kTileTokens > first_new) inputs.insert_new_tokens(segment, first, tile);
         typename Fragments<S>::Scores scores;
         products.score(tile, scores);
         scoring.apply(first, scores);
@@ -171,18 +188,19 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
       loader.load(tile);
       stage = stage + 1 < S::kStages ? stage + 1 : 0;
     }
+    STAMP(5);
 
-    const Segment ended = segment;
-    if (next < share.stop) {
-      segment = args.plan.segments[next];
-      pages_needed = args.plan.pages_needed[segment.row];
-      products.fetch_queries(args, segment.row);
-    }
-    if (next > share.next) __syncthreads();  // the last segment's states have been read
-    running.store(states + place.team * S::kBlockQueries * S::kStatePitch, place, products);
+    running.store(shared, place, products);
     __syncthreads();
-    if (good) combine(args, place, ended, states, v_scale);
-    if (next >= share.stop) return;
+    STAMP(6);
+    if (good) combine(args, place, segment, shared, v_scale);
+    STAMP(7);
+    if (!more) return;
+    segment = segments[next];
+    if (!Inputs<S>::kFew) inputs.fetch(segment);
+    good = inputs.stage(segment, k_scale, v_scale);
+    segments.drop_before(next + 1);
+    __syncthreads();
   }
 }
 

@@ -53,11 +53,28 @@ struct SplitShape : Config {
   using Keys = Tile<ChunkMajor, Config::kHeadDim>;
   using Vals = Tile<ElementMajor, Config::kValueDim>;
 
-  // Shared memory: each team's ring of stages, then each team's states for the block's reduction.
   static constexpr int kStageBytes = Keys::kBytes + Vals::kBytes;
-  static constexpr int kRingBytes = Config::kStages * kStageBytes;
-  static constexpr int kStatePitch = round_up(Config::kValueDim, 32) + 4;  // floats, off the banks
-  static_assert(kTeams * (kRingBytes + 4 * kBlockQueries * kStatePitch) == Config::kSharedBytes);
+  static constexpr int kPaddedHeadDim = round_up(Config::kHeadDim, 32);
+  // Rows are padded by 16 bytes, so that the eight of a fragment fall in different banks.
+  static constexpr int kQueryPitch = kPaddedHeadDim + 16 / sizeof(typename Config::Query);
+  static constexpr int kStatePitch = round_up(Config::kValueDim, 32) + 4;
+
+  // The current segment's small inputs; see inputs.cuh.
+  struct Staged {
+    alignas(16) typename Config::Query queries[kBlockQueries][kQueryPitch];
+    alignas(16) Stored new_keys[Config::kQueryTokens][kPaddedHeadDim];
+    alignas(16) Stored new_values[Config::kQueryTokens][kStatePitch - 4];
+    unsigned new_pages[round_up(Config::kQueryTokens, 4)];
+  };
+
+  struct Shared {
+    char rings[kTeams][Config::kStages][kStageBytes];
+    // For the end of a segment: the columns, then the maximum and the total in the padding.
+    float states[kTeams][kBlockQueries][kStatePitch];
+    Staged staged;
+    float sinks[round_up(kBlockQueries, 4)];
+  };
+  static_assert(sizeof(Shared) == Config::kSharedBytes);
 };
 
 // Where a thread stands in the grid.
@@ -65,7 +82,8 @@ template <class S>
 struct Place {
   const unsigned lane = threadIdx.x % 32;
   const unsigned thread = threadIdx.x % S::kTeamThreads;  // in its team
-  const unsigned team = threadIdx.x / S::kTeamThreads;
+  // The shuffle tells the compiler that a warp never diverges on this.
+  const unsigned team = __shfl_sync(kAllLanes, threadIdx.x / S::kTeamThreads, 0);
   const int kv_head = blockIdx.x / S::kBlocksPerHead;
   const int block_query = blockIdx.x % S::kBlocksPerHead * S::kBlockQueries;
   const int warp_query = block_query + thread / 32 * S::kWarpQueries;

@@ -1,6 +1,6 @@
 // A tile is 16 tokens' keys or values for one head, in shared memory. Each layout says where an
 // element lies there (`offset`), and which 16-byte chunks a thread copies from the cache (`copy`).
-// A thread's chunks belong to kLookups tokens, and it looks up a page for each.
+// A thread's chunks belong to kLookups tokens, and in each they start at `first_chunk`.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
@@ -10,23 +10,23 @@
 namespace stepgraph {
 
 // Starts copying 16 bytes. If not `wanted`, it reads nothing and writes zeros, so whatever unused
-// slots hold never meets a product.
+// slots hold never meets a product. Pages are read once, and marking them to be evicted first keeps
+// the plan, the queries and the partials in L2. CuTe's cp.async atoms take no cache hint.
 inline void copy_chunk(char* target, const char* source, bool wanted) {
-#if HINT == 1
   unsigned long long policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
-                   cute::cast_smem_ptr_to_uint(target)),
-               "l"(source), "r"(wanted ? 16 : 0), "l"(policy));
-#elif HINT == 2
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
-                   cute::cast_smem_ptr_to_uint(target)),
-               "l"(source), "r"(wanted ? 16 : 0));
-#else
-  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(source),
-                                                     *reinterpret_cast<uint4*>(target), wanted);
-#endif
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3; }" ::"r"(
+          cute::cast_smem_ptr_to_uint(target)),
+      "l"(source), "r"(int(wanted)), "l"(policy));
 }
+
+// Tokens [begin, end) of a tile belong to the segment.
+struct Wanted {
+  int begin, end;
+  bool has(int token) const { return token >= begin && token < end; }
+};
 
 template <class Stored, int kElements>
 struct TileShape {
@@ -61,13 +61,14 @@ struct TokenMajor : TileShape<Stored, kDim> {
   static int token(unsigned thread, int lookup) {
     return thread / kLanes + lookup * (kThreads / kLanes);
   }
+  static long long first_chunk(const Pages&, unsigned thread) { return thread % kLanes * 16; }
   static void copy(char* tile, const char* source, const Pages&, unsigned thread, int lookup,
                    bool wanted) {
 #pragma unroll
     for (int base = 0; base < S::kPaddedChunks; base += kLanes) {
       const unsigned chunk = base + thread % kLanes;
       if (chunk >= S::kPaddedChunks) continue;
-      copy_chunk(tile + chunk_offset(token(thread, lookup), chunk), source + 16 * chunk,
+      copy_chunk(tile + chunk_offset(token(thread, lookup), chunk), source + 16 * base,
                  wanted && chunk < S::kChunks);
     }
   }
@@ -86,13 +87,16 @@ struct ChunkMajor : TileShape<Stored, kDim> {
     return chunk_offset(token, element / S::kPerChunk) + element % S::kPerChunk * sizeof(Stored);
   }
   static int token(unsigned thread, int) { return thread % kTileTokens; }
+  static long long first_chunk(const Pages& pages, unsigned thread) {
+    return thread / kTileTokens * pages.chunk;
+  }
   static void copy(char* tile, const char* source, const Pages& pages, unsigned thread, int,
                    bool wanted) {
 #pragma unroll
     for (int base = 0; base < S::kPaddedChunks; base += kThreads / kTileTokens) {
       const unsigned chunk = base + thread / kTileTokens;
       if (chunk >= S::kPaddedChunks) continue;
-      copy_chunk(tile + chunk_offset(token(thread, 0), chunk), source + chunk * pages.chunk,
+      copy_chunk(tile + chunk_offset(token(thread, 0), chunk), source + base * pages.chunk,
                  wanted && chunk < S::kChunks);
     }
   }
@@ -113,14 +117,16 @@ struct ElementMajor : TileShape<Stored, kDim> {
     return (element * kLanes + swizzled) * 16 + token % kChunkTokens * sizeof(Stored);
   }
   static int token(unsigned thread, int) { return thread % kLanes * kChunkTokens; }
+  static long long first_chunk(const Pages& pages, unsigned thread) {
+    return thread / kLanes * pages.element;
+  }
   static void copy(char* tile, const char* source, const Pages& pages, unsigned thread, int,
                    bool wanted) {
 #pragma unroll
     for (int base = 0; base < kDim; base += kThreads / kLanes) {
       const unsigned element = base + thread / kLanes;
       if (element >= kDim) continue;
-      copy_chunk(tile + offset(token(thread, 0), element), source + element * pages.element,
-                 wanted);
+      copy_chunk(tile + offset(token(thread, 0), element), source + base * pages.element, wanted);
     }
   }
 };

@@ -64,14 +64,14 @@ class Device:
         self.context = context
         self.is_gpu = context is not None
         self.name = f"cuda:{ordinal}" if self.is_gpu else "cpu"
-        self._context_address = int(context) if self.is_gpu else 0
+        self.context_address = int(context) if self.is_gpu else 0
 
     def __repr__(self) -> str:
         return self.name
 
     def current(self) -> AbstractContextManager[None]:
         """For a `with` block that needs our context. The thread gets its own back afterwards."""
-        if not self.is_gpu or int(cu.cuCtxGetCurrent()[1]) == self._context_address:
+        if not self.is_gpu or int(cu.cuCtxGetCurrent()[1]) == self.context_address:
             return _NOTHING
         check(cu.cuCtxPushCurrent(self.context))
         return _POP_CONTEXT
@@ -161,6 +161,10 @@ def gpu(ordinal: int) -> Device:
             "is needed"
         )
     context = check(cu.cuDevicePrimaryCtxRetain(handle))
+    # With no context, a thread is on GPU 0 to every CUDA library, so this changes nothing for them.
+    # It saves pushing and popping ours around each call.
+    if ordinal == 0 and not int(check(cu.cuCtxGetCurrent())):
+        check(cu.cuCtxSetCurrent(context))
     return _gpus.setdefault(ordinal, Device(ordinal, properties, context))
 
 
