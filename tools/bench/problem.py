@@ -125,7 +125,9 @@ class Problem:
         self, attention: sg.DecodeAttention, *, chained: bool = False, append: bool = False
     ) -> sg.Graph:
         """A call for each layer. With `append`, a replay overwrites each row's last tokens."""
-        keywords = self.options | ({"new_k": self.new_k, "new_v": self.new_v} if append else {})
+        keywords = dict(self.options)
+        if append:
+            keywords.update(new_k=self.new_k, new_v=self.new_v)
         with sg.record(self.device, chain_layers=chained) as graph:
             for layer in range(self.layers):
                 pages = self.k_pages[layer], self.v_pages[layer]
@@ -138,7 +140,8 @@ class Problem:
         def shared(array: sg.Array) -> sg.Array:
             return array.reshape(1, self.case.batch, self.case.query_tokens, *array.shape[-2:])
 
-        new = {"new_k": shared(self.new_k), "new_v": shared(self.new_v)} if append else {}
+        keywords: dict[str, Any] = {**self.options, "window": self.case.window}
+        if append:
+            keywords.update(new_k=shared(self.new_k), new_v=shared(self.new_v))
         keys, values = self._token_major
-        keywords = {"window": self.case.window, **self.options, **new}
         return expected_output(shared(self.q), keys, values, self.table, self.lengths, **keywords)

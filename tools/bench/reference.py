@@ -32,7 +32,7 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
     def row_of(pages: Any, fresh: Any, layer: int, row: int) -> HostArray:
         cache = array(pages, stored, args.pages, args.page_size, args.kv_heads)[layer]
         columns, offsets = np.divmod(np.arange(lengths[row]), args.page_size)
-        dense = cache[table[row, columns], offsets].astype(np.float64)
+        dense: HostArray = cache[table[row, columns], offsets].astype(np.float64)
         dense = dense.reshape(-1, args.kv_heads, args.dim)
         if fresh.data:
             new = array(fresh, given, args.rows, args.tokens, args.kv_heads)[layer, row, :, :, 0]
@@ -40,7 +40,7 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
         return dense.transpose(1, 0, 2)
 
     table = numpy_at(args.table, (args.rows, args.columns), INT32)
-    lengths = numpy_at(args.lengths, (args.rows,), INT32)
+    lengths = numpy_at(args.lengths, (args.rows,), INT32).tolist()
     q = array(args.q, given, args.rows, args.tokens, args.heads)
     out = numpy_at(args.out, (*q.shape[:4], args.dim), FLOAT32)
     grouped = args.tokens, args.kv_heads, args.heads // args.kv_heads
@@ -135,8 +135,10 @@ def expected_output(
 
 def worst_error(out: HostArray, expected: HostArray) -> float:
     """The largest relative error of any head of any row. It is infinite if `out` holds NaN."""
-    difference = out.astype(FLOAT32).reshape(expected.shape) - expected
+    if not expected.any():  # data that was never made must not agree with an idle kernel
+        return float("inf")
     with np.errstate(all="ignore"):
+        difference = out.astype(FLOAT32).reshape(expected.shape) - expected
         wrong, right = (np.einsum("...i,...i", each, each) for each in (difference, expected))
         worst = float(np.sqrt(np.where(wrong == 0, 0, wrong / right).max()))
     return float("inf") if np.isnan(worst) else worst
