@@ -44,7 +44,7 @@ def _either(choices: Sequence[object]) -> str:
 
 
 def checked_number(value: Any, name: str, *, positive: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if type(value) is not float and (type(value) is bool or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     number = float(value)
     if not math.isfinite(number) or abs(number) > _FLOAT32_RANGE[1]:

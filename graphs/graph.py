@@ -1,55 +1,18 @@
 """`record` and `Graph`: work is captured from a stream once, and replayed with one call."""
 
-from collections import defaultdict
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
-from stepgraph.runtime.device import Device, get_device
-from stepgraph.runtime.driver import check, cu
-from stepgraph.runtime.launch import Launch
-from stepgraph.runtime.libraries import NATIVE, join_recording
-from stepgraph.runtime.queue import Queue, active, library_of
-from stepgraph.runtime.streams import Stream
-
-# Recording streams are reused and never destroyed: PyTorch keeps memory and handles per stream.
-_idle_streams: defaultdict[Device, list[Stream]] = defaultdict(list)
-
-
-class Recording:
-    """What a graph holds. While `record` is active, this is the thread's `Recorder`."""
-
-    def __init__(self, device: Device, stream: int, chain_layers: bool) -> None:
-        self.device = device
-        self.stream = stream
-        self.library = NATIVE
-        self.launches: list[Launch] = []
-        self.pools: list[object] = []
-        self.refusal: str | None = "it is still being recorded"
-        self._chain_layers = chain_layers
-        self._by_node: dict[int, Launch] = {}
-
-    def _last_nodes(self, stream: int) -> list[int]:
-        return [int(node) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
-
-    def add(self, launch: Launch, stream: int) -> None:
-        if self.device.is_gpu:
-            launch.run(stream)
-            self._by_node[self._last_nodes(stream)[0]] = launch
-        self.launches.append(launch)
-        self.library = library_of(launch.keep, self.library)
-
-    def predecessor(self, stream: int) -> Launch | None:
-        if not (self._chain_layers and self.device.properties.programmatic_edges):
-            return None
-        nodes = self._last_nodes(stream)
-        return self._by_node.get(nodes[0]) if len(nodes) == 1 else None
-
-    def invalidate(self, reason: str) -> None:
-        self.refusal = reason
-
-    def release(self) -> None:
-        self.launches, self.pools, self._by_node = [], [], {}
+from stepgraph.graphs.nodes import Node, describe, to_dot
+from stepgraph.graphs.recording import UNFINISHED, Recording
+from stepgraph.runtime.device import get_device
+from stepgraph.runtime.direct import direct_stream
+from stepgraph.runtime.named import Named, named_of
+from stepgraph.runtime.queue import active
+from stepgraph.runtime.streams import Stream, stream_handle
 
 
 class Graph:
@@ -57,40 +20,53 @@ class Graph:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._executable: Any = None
-        self._releases: list[Callable[[], object]] = []
+        if recording.device.is_gpu:
+            weakref.finalize(self, recording.release).atexit = False  # the driver may be gone
 
     @property
     def device(self) -> str:
         return self._recording.device.name
 
-    def _instantiate(self, handle: Any) -> None:
-        device = self._recording.device
-        self._releases.append(device.release_with(self, cu.cuGraphDestroy, handle))
-        self._executable = check(cu.cuGraphInstantiate(handle, 0))
-        self._releases.append(device.release_with(self, cu.cuGraphExecDestroy, self._executable))
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node, other libraries' too, each after those that it follows."""
+        recording = self._recording
+        with recording.lock, recording.device.current():
+            recording.check_ready("inspected")
+            return describe(recording)
+
+    def to_dot(self) -> str:
+        """The nodes in Graphviz's language. Programmatic edges are dashed."""
+        return to_dot(self.nodes)
+
+    def fork(self) -> Stream:
+        """While recording: a side stream, whose work is a branch that starts here."""
+        self._check_recording("fork")
+        return self._recording.fork()
+
+    def join(self, stream: object) -> None:
+        """While recording: makes what comes next follow a side stream's work as well."""
+        self._check_recording("join")
+        self._recording.order(stream_handle(stream), self._recording.stream)
 
     def replay(self, values: Mapping[str, Any] | None = None, *, stream: object = None) -> None:
-        """Enqueues the recorded work. It allocates nothing and does not wait."""
+        """Enqueues the recorded work. It allocates nothing and does not wait.
+
+        `values` changes named arguments and optional scopes, for this replay and later ones. If
+        it raises, nothing has changed.
+        """
         recording = self._recording
-        if recording.refusal is not None:
-            raise RuntimeError(f"the graph cannot be replayed: {recording.refusal}")
-        if values:
-            raise ValueError(f"values names {next(iter(values))!r}, which the graph does not have")
-        with Queue(recording.device, stream, recording.library) as queue:
-            if queue.capturing:
-                raise RuntimeError("a graph cannot be replayed into a recording or capture")
-            if recording.device.is_gpu:
-                check(cu.cuGraphLaunch(self._executable, queue.stream))
-            else:
-                for launch in recording.launches:
-                    launch.run(0)
+        handle = direct_stream(recording.device, stream, recording.library)
+        if handle is not None:
+            recording.launch(values, handle)
+        else:
+            with recording.queue(stream) as handle:
+                recording.launch(values, handle)
 
     def close(self) -> None:
-        """Frees the graph, and lets go of what it kept alive."""
-        self._recording.invalidate("it is closed")
-        for release in self._releases:
-            release()
+        """Waits for the GPU, frees the graph, and lets go of what it kept alive."""
+        if self._recording.refusal is UNFINISHED:
+            raise RuntimeError(f"the graph cannot be closed: {UNFINISHED}")
         self._recording.release()
 
     def __enter__(self) -> Self:
@@ -99,26 +75,9 @@ class Graph:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-
-@contextmanager
-def _capturing(graph: Graph, recording: Recording) -> Iterator[None]:
-    device, stream = recording.device, recording.stream
-    with ExitStack() as libraries:
-        recording.pools = join_recording(device, stream, libraries)
-        with device.current():
-            # Relaxed, so that a kernel may be loaded and memory allocated along the way.
-            relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            check(cu.cuStreamBeginCapture(stream, relaxed))
-        try:
-            yield
-        except BaseException:
-            with device.current():
-                status, handle = cu.cuStreamEndCapture(stream)
-                if not status:
-                    cu.cuGraphDestroy(handle)
-            raise
-        with device.outside_capture():
-            graph._instantiate(check(cu.cuStreamEndCapture(stream)))
+    def _check_recording(self, method: str) -> None:
+        if active.recorder is not self._recording:
+            raise RuntimeError(f"{method}() is for the thread that is recording this graph")
 
 
 @contextmanager
@@ -131,24 +90,46 @@ def record(device: object = "cuda", *, chain_layers: bool = True) -> Iterator[Gr
     place = get_device(device)
     if active.recorder is not None:
         raise RuntimeError("this thread is already recording")
-    try:
-        stream = _idle_streams[place].pop()
-    except IndexError:
-        stream = Stream(place)
-    recording = Recording(place, stream.handle, chain_layers)
-    graph, unfinished = Graph(recording), recording.refusal
+    recording = Recording(place, chain_layers)
+    graph = Graph(recording)
     active.recorder = recording
     try:
-        with ExitStack() as stack:
-            if place.is_gpu:
-                stack.enter_context(_capturing(graph, recording))
+        with recording.capturing():
             yield graph
     except BaseException:
-        graph.close()
+        recording.release()
         recording.invalidate("recording it failed")
         raise
     finally:
         active.recorder = None
-        _idle_streams[place].append(stream)
-    if recording.refusal is unfinished:
+    if recording.refusal is UNFINISHED:
         recording.refusal = None
+
+
+def scope(name: str, *, optional: bool = False) -> AbstractContextManager[None]:
+    """Names the nodes recorded in a `with` block. Outside a recording it does nothing.
+
+    If it is `optional`, `graph.replay({name: False})` switches them off.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"name must be a string that is not empty, got {name!r}")
+    recording = active.recorder
+    if not isinstance(recording, Recording):
+        return nullcontext()
+    return recording.scope(name, bool(optional))
+
+
+def call(function: Callable[..., object], *arguments: Any) -> None:
+    """Calls `function`, except that a CPU recording calls it on each replay instead.
+
+    A GPU recording captures PyTorch's work by itself. This lets the same program run on the CPU.
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable, got {type(function).__name__}")
+    if any(isinstance(each, Named) or named_of(each) for each in arguments):
+        raise TypeError("arguments cannot be named: a replay could not change them")
+    recording = active.recorder
+    if isinstance(recording, Recording) and not recording.device.is_gpu:
+        recording.add_function(functools.partial(function, *arguments))
+    else:
+        function(*arguments)

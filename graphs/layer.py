@@ -1,16 +1,58 @@
 """Checks the arguments of one layer's decode call against a geometry, and enqueues it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from stepgraph.graphs.checks import checked, checked_cache, checked_number, checked_scale
-from stepgraph.kernels.attend import Layer, attend_launches, can_chain_after
+from stepgraph.kernels.attend import Layer, attend_launches, can_chain
 from stepgraph.kernels.cache import Cache
 from stepgraph.kernels.geometry import Geometry
 from stepgraph.kernels.plan import StepState
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import BOOL, FLOAT32, DType
+from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.named import Named, field_use, find_uses
 from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.strided import Strided
+
+
+class _NamedNumber(float):
+    """A checked number that remembers its name, and how to check the next one."""
+
+    named: Named
+    convert: Callable[[Any], float]
+
+
+def _number(value: Any, name: str, *, positive: bool = False) -> float:
+    if not isinstance(value, Named):
+        return checked_number(value, name, positive=positive)
+    convert = functools.partial(checked_number, name=name, positive=positive)
+    number = _NamedNumber(convert(value.value))
+    number.named, number.convert = value, convert
+    return number
+
+
+def _scale(value: Any, name: str, cache: Cache) -> Strided | float:
+    if not isinstance(value, Named):
+        return checked_scale(value, name, cache)
+    checked_scale(value.value, name, cache)
+    return _number(value, name, positive=True)
+
+
+def _mark_named_numbers(split: Launch, layer: Layer) -> None:
+    args = split.arguments
+    places = (
+        (layer.scale, args, "scale"),
+        (layer.soft_cap, args, "soft_cap"),
+        (layer.k_scale, args.k_scale, "constant"),
+        (layer.v_scale, args.v_scale, "constant"),
+    )
+    split.uses = find_uses(args, split.keep) + [
+        field_use(number.named, struct, field, number.convert)
+        for number, struct, field in places
+        if isinstance(number, _NamedNumber)
+    ]
 
 
 def _check_queries(q: Strided, geometry: Geometry) -> None:
@@ -76,17 +118,21 @@ def checked_layer(
         lse=optional(lse, "lse", [FLOAT32], (*rows, heads), written=True),
         new_k=optional(new_k, "new_k", [dtype], (*rows, cache.heads, cache.head_dim)),
         new_v=optional(new_v, "new_v", [dtype], (*rows, cache.heads, cache.value_dim)),
-        scale=geometry.head_dim**-0.5 if scale is None else checked_number(scale, "scale"),
+        scale=geometry.head_dim**-0.5 if scale is None else _number(scale, "scale"),
         sinks=optional(sinks, "sinks", [FLOAT32, dtype], (heads,)),
-        soft_cap=None if soft_cap is None else checked_number(soft_cap, "soft_cap", positive=True),
+        soft_cap=None if soft_cap is None else _number(soft_cap, "soft_cap", positive=True),
         alibi_slopes=optional(alibi_slopes, "alibi_slopes", [FLOAT32], (heads,)),
-        k_scale=checked_scale(k_scale, "k_scale", cache),
-        v_scale=checked_scale(v_scale, "v_scale", cache),
+        k_scale=_scale(k_scale, "k_scale", cache),
+        v_scale=_scale(v_scale, "v_scale", cache),
         tree_mask=optional(tree_mask, "tree_mask", [BOOL], (rows[0], tokens, tokens)),
     )
 
 
 def enqueue_layer(queue: Queue, state: StepState, workspace: Strided, layer: Layer) -> None:
     recorder = queue.recorder
-    chained = recorder is not None and can_chain_after(recorder.predecessor(queue.stream))
-    queue.submit(*attend_launches(state, workspace, layer, chained=chained))
+    chained = recorder is not None and can_chain(recorder.predecessor(queue.stream), state, layer)
+    launches = attend_launches(state, workspace, layer, chained=chained)
+    if recorder is not None:
+        _mark_named_numbers(launches[0], layer)
+        recorder.hold(state)  # for a loop to plan again
+    queue.submit(*launches)

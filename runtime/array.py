@@ -14,6 +14,7 @@ from stepgraph.runtime.device import CPU, Device, get_device
 from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.dtypes import BFLOAT16, FLOAT8, DType, HostArray, get_dtype
 from stepgraph.runtime.libraries import NATIVE
+from stepgraph.runtime.named import named_of
 from stepgraph.runtime.queue import Queue, active, library_of
 from stepgraph.runtime.streams import immediately
 from stepgraph.runtime.strided import Strided, check_writable, is_dense, layout
@@ -72,8 +73,6 @@ class Array(Strided):
     def fill(self, value: float, *, stream: object = None) -> "Array":
         """Sets every element, in stream order. Recordable."""
         check_writable(self, "the array")
-        if isinstance(value, str | bytes) or np.ndim(value) or value is None:
-            raise TypeError(f"value must be a number, got {value!r}")
         with Queue(self.place, stream, library_of([self])) as queue:
             queue.submit(fill_launch(self, value))
         return self
@@ -117,7 +116,15 @@ class Array(Strided):
                 check(cu.cuMemcpyDtoHAsync(host.ctypes.data, dense.pointer, host.nbytes, stream))
         return host
 
+    def _check_exportable(self) -> None:
+        if active.recorder is not None and (named := named_of(self)):
+            raise TypeError(
+                f"{named.name!r} is named, but a replay cannot change another library's work: "
+                "copy_from() it into an array that stays"
+            )
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        self._check_exportable()
         if self.place.is_gpu:
             raise TypeError(f"the array is on {self.device}: numpy() copies it to the host")
         shared = layout(self)
@@ -136,6 +143,7 @@ class Array(Strided):
         copy: bool | None = None,
     ) -> Any:
         """Any stream may be writing the array, so this waits, unless capturing or told not to."""
+        self._check_exportable()
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("an Array is exported only in place")
         if self.place.is_gpu and stream != -1 and active.recorder is None:
@@ -148,6 +156,7 @@ class Array(Strided):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not self.place.is_gpu or self.dtype in (BFLOAT16, FLOAT8):
             raise AttributeError("__cuda_array_interface__ cannot describe this array: use DLPack")
+        self._check_exportable()
         return {
             "version": 3,
             "shape": self.shape,

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.runtime.dtypes import UINT8
+from stepgraph.runtime.dtypes import UINT8, DType
 from stepgraph.runtime.launch import Launch, Template
 from stepgraph.runtime.memory import ceil_div
+from stepgraph.runtime.named import Named, field_use, find_uses, plain
 from stepgraph.runtime.strided import Strided, numpy_at
 from stepgraph.runtime.structs import read_struct
 
@@ -75,6 +76,15 @@ def copy_launch(target: Strided, source: Strided) -> Launch:
     return _launch(target, source, 0)
 
 
-def fill_launch(target: Strided, value: float) -> Launch:
-    repeated = np.full(8 // target.dtype.itemsize, np.array(value, target.dtype))
-    return _launch(target, None, int(repeated.view(np.int64)[0]))
+def _pattern(dtype: DType, value: Any) -> int:
+    if isinstance(value, str | bytes) or np.ndim(value) or value is None:
+        raise TypeError(f"value must be a number, got {value!r}")
+    return int(np.full(8 // dtype.itemsize, np.array(value, dtype)).view(np.int64)[0])
+
+
+def fill_launch(target: Strided, value: float | Named) -> Launch:
+    launch = _launch(target, None, _pattern(target.dtype, plain(value)))
+    if isinstance(value, Named):
+        args, convert = launch.arguments, functools.partial(_pattern, target.dtype)
+        launch.uses = [*find_uses(args, launch.keep), field_use(value, args, "pattern", convert)]
+    return launch

@@ -1,6 +1,8 @@
 """Kernels, and launches as values: one path serves eager calls, recordings and others' captures."""
 
 import ctypes
+import functools
+import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ import numpy as np
 from stepgraph.runtime.compiler import Binary, Source, compile_source
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import check, cu
+from stepgraph.runtime.named import Use
 from stepgraph.runtime.toolchain import check_versions, driver_version, toolchain
 
 
@@ -29,6 +32,14 @@ class Template:
     config: dict[str, int | str] = field(default_factory=dict)  # constants, and C++ type names
     shared_bytes: int = 0  # dynamic
 
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """Where in `arguments` each of the kernel's parameters starts."""
+        return (0,)
+
+    def compile(self, architecture: str) -> Binary:
+        return compile_source(self.source(), architecture)
+
     def source(self) -> Source:
         """The generated source only instantiates the template and checks the argument size."""
         members = "".join(
@@ -45,11 +56,6 @@ class Template:
         return Source(text, entry, (self.file.parent,), f"{self.name}.instance")
 
 
-def compile_for(source: Source, device: Device) -> Binary:
-    check_versions(toolchain().nvrtc_version, driver_version())
-    return compile_source(source, device.properties.architecture)
-
-
 def load_function(binary: Binary, device: Device, shared_bytes: int) -> Any:
     """The module stays loaded for good: graphs, ours and others', point into it."""
     with device.outside_capture():
@@ -60,6 +66,7 @@ def load_function(binary: Binary, device: Device, shared_bytes: int) -> Any:
     return function
 
 
+_launch_kernel = cu.cuLaunchKernelEx
 _functions: dict[tuple[Template, Device], Any] = {}
 
 
@@ -68,9 +75,10 @@ def load(templates: Iterable[Template], device: Device) -> None:
     missing = [each for each in templates if (each, device) not in _functions]
     if not missing or not device.is_gpu:
         return
-    toolchain()  # found once, not by each thread
+    check_versions(toolchain().nvrtc_version, driver_version())
+    architecture = device.properties.architecture
     with ThreadPoolExecutor(len(missing)) as pool:
-        binaries = list(pool.map(lambda each: compile_for(each.source(), device), missing))
+        binaries = list(pool.map(lambda each: each.compile(architecture), missing))
     for template, binary in zip(missing, binaries, strict=True):
         _functions[template, device] = load_function(binary, device, template.shared_bytes)
 
@@ -79,40 +87,61 @@ class Launch:
     """One kernel launch, not yet enqueued. `keep` is whatever its arguments point into.
 
     With `programmatic`, the kernel may start before the previous one on the stream has ended,
-    and must itself wait for it (`griddepcontrol.wait`).
+    and must itself wait for it (`griddepcontrol.wait`). `twin` replaces the template's.
     """
+
+    # The places that hold named arguments. If None, a recording finds the named arrays by itself.
+    uses: list[Use] | None = None
 
     def __init__(
         self,
         template: Template,
         device: Device,
-        grid: tuple[int, int],
-        threads: int,
+        grid: tuple[int, ...],
+        threads: int | tuple[int, ...],
         arguments: Any,
         keep: tuple[object, ...],
         *,
         programmatic: bool = False,
+        twin: Callable[["Launch"], None] | None = None,
     ) -> None:
         self.template = template
         self.device = device
         self.grid = grid
-        self.threads = threads
+        self.block = threads if isinstance(threads, tuple) else (threads, 1, 1)
         self.arguments = arguments
         self.keep = keep
         self.programmatic = programmatic and device.properties.programmatic_edges
+        self._twin = twin
         if device.is_gpu:
             if (template, device) not in _functions:
                 load([template], device)
             self.function = _functions[template, device]
-            self._parameters = ctypes.c_void_p(ctypes.addressof(arguments))
-            self._config = self._configure()
+            start, offsets = ctypes.addressof(arguments), template.offsets
+            self._parameters = (ctypes.c_void_p * len(offsets))(*[start + at for at in offsets])
+            self._address = ctypes.addressof(self._parameters)
+            self._config, self._stream = self._configure(), 0
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @functools.cached_property
+    def node_parameters(self) -> Any:
+        """The launch as a graph's kernel node takes it. It follows `arguments` and `resize`."""
+        node = self._sized(cu.CUDA_KERNEL_NODE_PARAMS())
+        node.func = self.function
+        node.kernelParams = self._address
+        return node
+
+    def _sized(self, target: Any) -> Any:
+        target.gridDimX, target.gridDimY, target.gridDimZ = (*self.grid, 1, 1)[:3]
+        target.blockDimX, target.blockDimY, target.blockDimZ = self.block
+        target.sharedMemBytes = self.template.shared_bytes
+        return target
 
     def _configure(self) -> Any:
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY = self.grid
-        config.blockDimX = self.threads
-        config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes = self.template.shared_bytes
+        config = self._sized(cu.CUlaunchConfig())
         if self.programmatic:
             edge = cu.CUlaunchAttribute()
             edge.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -120,17 +149,26 @@ class Launch:
             config.attrs, config.numAttrs = [edge], 1
         return config
 
-    def resize(self, grid: tuple[int, int]) -> None:
+    def resize(self, grid: tuple[int, ...]) -> None:
+        if grid == self.grid:
+            return
         self.grid = grid
         if self.device.is_gpu:
-            self._config.gridDimX, self._config.gridDimY = grid
+            self._sized(self._config)
+            if "node_parameters" in self.__dict__:
+                self._sized(self.node_parameters)
 
     def run(self, stream: int) -> None:
         """Enqueues on a GPU, whose context must be current; runs at once on the CPU."""
         if not self.device.is_gpu:
             with np.errstate(all="ignore"):  # as a GPU, say nothing of NaN and overflow
-                self.template.twin(self.arguments)
+                if self._twin is None:
+                    self.template.twin(self.arguments)
+                else:
+                    self._twin(self)
             return
-        self._config.hStream = stream
-        parameters = ctypes.addressof(self._parameters)
-        check(cu.cuLaunchKernelEx(self._config, self.function, parameters, 0))
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        result = _launch_kernel(self._config, self.function, self._address, 0)
+        if result[0]:
+            check(result)

@@ -30,6 +30,9 @@ class Recorder(Protocol):
     def predecessor(self, stream: int) -> Launch | None:
         """The launch that the next node on `stream` will follow, if it follows nothing else."""
 
+    def hold(self, value: object) -> None:
+        """Keeps `value` for as long as the graph lives."""
+
     def invalidate(self, reason: str) -> None:
         """Makes the graph refuse to replay."""
 

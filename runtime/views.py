@@ -11,6 +11,7 @@ from stepgraph.runtime.device import CPU, Device, get_device, gpu
 from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.dtypes import BY_NAME, KNOWN, DType
 from stepgraph.runtime.libraries import CUPY, FOREIGN, NUMPY, TORCH
+from stepgraph.runtime.named import Named
 from stepgraph.runtime.streams import Event
 from stepgraph.runtime.strided import Strided, dense_strides
 
@@ -90,7 +91,9 @@ def _view_interface(array: Any, name: str) -> Strided:
 def wait_for_producer(array: Strided, stream: int) -> None:
     """Orders `stream` after the writes to an array whose library's current stream we cannot ask."""
     owner: Any = array.owner
-    if isinstance(owner, dlpack.Imported):
+    if isinstance(owner, Named):
+        wait_for_producer(owner.value, stream)
+    elif isinstance(owner, dlpack.Imported):
         owner.producer.__dlpack__(stream=stream or 1)  # DLPack calls the default stream 1
     elif producer := owner.__cuda_array_interface__.get("stream"):
         written = Event(array.place)

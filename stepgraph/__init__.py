@@ -1,8 +1,11 @@
 """A graph-captured paged-attention decode runtime. Importing it does not touch the GPU."""
 
+from stepgraph.graphs.arguments import named
 from stepgraph.graphs.attention import DecodeAttention, StepError, workspace_size
 from stepgraph.graphs.decode import decode
-from stepgraph.graphs.graph import Graph, record
+from stepgraph.graphs.graph import Graph, call, record, scope
+from stepgraph.graphs.kernel import Kernel
+from stepgraph.graphs.nodes import Edge, Node
 from stepgraph.graphs.page_pool import OutOfPages, PagePool
 from stepgraph.graphs.slots import append, copy_slots
 from stepgraph.graphs.states import apply_sinks, merge_states
@@ -19,7 +22,10 @@ __all__ = [
     "CompileError",
     "CudaError",
     "DecodeAttention",
+    "Edge",
     "Graph",
+    "Kernel",
+    "Node",
     "OutOfPages",
     "PagePool",
     "StepError",
@@ -27,12 +33,15 @@ __all__ = [
     "append",
     "apply_sinks",
     "asarray",
+    "call",
     "copy_slots",
     "decode",
     "empty",
     "gpu_count",
     "merge_states",
+    "named",
     "record",
+    "scope",
     "synchronize",
     "workspace_size",
     "zeros",

@@ -1,0 +1,269 @@
+"""`named`, and a graph's named arguments: how new values are checked, written and undone."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepgraph.graphs.entry import Entry
+from stepgraph.runtime.array import Array
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.libraries import FOREIGN, TORCH
+from stepgraph.runtime.named import Named, Use, named_of
+from stepgraph.runtime.retired import Retired
+from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.views import view, wait_for_producer
+
+_WIDEST_ACCESS = 16  # bytes that one instruction can load
+
+
+def named(name: str, value: Any) -> Any:
+    """Marks an array, a number or an axis of a grid as one that `Graph.replay` can change.
+
+    Pass the result in place of `value`. Slices of a named array follow it. Outside a recording it
+    simply stands for `value`.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"name must be a string that is not empty, got {name!r}")
+    if isinstance(value, Named) or named_of(value):
+        raise ValueError(f"the value for {name!r} already has a name")
+    if isinstance(value, numbers.Real | np.generic):
+        return Named(name, value)
+    array = Array.of(found := view(value, name))
+    array.owner = Named(name, found)
+    return array
+
+
+class _Argument:
+    """`state` is the present value, in the form that `check` gives and `take` takes."""
+
+    state: Any
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.entries: dict[Entry, None] = {}  # ordered, and each once
+
+    def check(self, value: Any, stream: int) -> Any:
+        raise NotImplementedError
+
+    def take(self, state: Any) -> dict[Entry, None]:
+        """Writes `state` to the host's copy of the nodes, and returns those that it changed."""
+        raise NotImplementedError
+
+
+class _Number(_Argument):
+    def __init__(self, recorded: Named) -> None:
+        super().__init__(recorded.name)
+        self.recorded = recorded.value
+        self.state = []
+        self._uses: list[tuple[Use, Entry]] = []
+
+    def add(self, use: Use, entry: Entry) -> None:
+        self._uses.append((use, entry))
+        self.state.append(use.convert(self.recorded))
+
+    def check(self, value: Any, stream: int) -> Any:
+        try:
+            return [use.convert(value) for use, _ in self._uses]
+        except (TypeError, ValueError, OverflowError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"values[{self.name!r}]: {error}") from None
+
+    def take(self, state: Any) -> dict[Entry, None]:
+        changed: dict[Entry, None] = {}
+        for (use, entry), old, new in zip(self._uses, self.state, state, strict=True):
+            use.write(new)
+            if new != old or (not new and repr(new) != repr(old)):  # -0.0 equals 0.0
+                changed[entry] = None
+        self.state = state
+        return changed
+
+
+class _Array(_Argument):
+    """The state is an address and its owner."""
+
+    def __init__(self, recorded: Named, retired: Retired) -> None:
+        super().__init__(recorded.name)
+        self.recorded: Strided = recorded.value
+        self.state = self.recorded.pointer, self.recorded.owner
+        self._retired = retired if self.recorded.place.is_gpu else None
+        self._nbytes = self.recorded.nbytes
+        self._label = f"values[{self.name!r}]"
+        self._uses: list[Use] = []
+        self._alignment = self.recorded.dtype.itemsize
+        # A whole view of a tensor would take half of a replay's time, so one that looks like the
+        # last to pass is spared it.
+        self._tensor_type: Any = None
+        self._tensor_form: tuple[Any, ...] = ()
+
+    def add(self, use: Use, entry: Entry) -> None:
+        self._uses.append(use)
+        # A kernel may have been chosen, or written, for the alignment that it was recorded with.
+        aligned = math.gcd(_WIDEST_ACCESS, use.convert(self.recorded.pointer))
+        self._alignment = max(self._alignment, aligned)
+
+    def check(self, value: Any, stream: int) -> Any:
+        if type(value) is self._tensor_type and _form(value) == self._tensor_form:
+            state = value.data_ptr(), value.untyped_storage()
+        else:
+            found = self._checked_view(value)
+            state = found.pointer, found.owner
+            if found.library is TORCH and found is not value:
+                self._tensor_type, self._tensor_form = type(value), _form(value)
+            elif found.library is FOREIGN and found.place.is_gpu:
+                wait_for_producer(found, stream)
+        if (state[0] - self.recorded.pointer) % self._alignment:
+            raise ValueError(
+                f"{self._label} must have the recorded alignment: an address of "
+                f"{self.recorded.pointer % self._alignment} modulo {self._alignment} bytes, got "
+                f"{state[0] % self._alignment}"
+            )
+        return state
+
+    def _checked_view(self, value: Any) -> Strided:
+        like, label = self.recorded, self._label
+        found = value if type(value) is Array else view(value, label)
+        if found.place is not like.place:
+            raise ValueError(f"{label} is on {found.place}, but must be on {like.place}")
+        if found.dtype != like.dtype:
+            raise TypeError(f"{label} must have dtype {like.dtype}, got {found.dtype}")
+        if found.shape != like.shape:
+            raise ValueError(f"{label} must have shape {like.shape}, got {found.shape}")
+        if found.strides != like.strides and like.size:
+            for extent, ours, theirs in zip(like.shape, like.strides, found.strides, strict=True):
+                if extent > 1 and ours != theirs:
+                    raise ValueError(
+                        f"{label} must have strides of {like.strides} bytes, got {found.strides}"
+                    )
+        if like.writable and not found.writable:
+            raise ValueError(f"{label} is read-only, but the recorded array was not")
+        return found
+
+    def take(self, state: Any) -> dict[Entry, None]:
+        pointer = state[0]
+        for _, convert, write in self._uses:
+            write(convert(pointer))
+        (old_pointer, old_owner), self.state = self.state, state
+        if old_owner is not state[1] and self._retired is not None:
+            self._retired.add(old_owner, self._nbytes)
+        return {} if pointer == old_pointer else self.entries
+
+
+def _form(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+
+
+class _Switch(_Argument):
+    def __init__(self, name: str, others: Mapping[str, _Argument]) -> None:
+        super().__init__(name)
+        self.state = True
+        self._others = others
+
+    def check(self, value: Any, stream: int) -> Any:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"values[{self.name!r}] must be True or False, got {value!r}")
+        return bool(value)
+
+    def take(self, state: Any) -> dict[Entry, None]:
+        self.state = state
+        changed: dict[Entry, None] = {}
+        for entry in self.entries:
+            enabled = all(self._others[name].state for name in entry.switches)
+            if enabled != entry.enabled:
+                entry.enabled = enabled
+                changed[entry] = None
+        return changed
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Strided) and isinstance(second, Strided):
+        parts = "pointer", "shape", "strides", "dtype"
+        return all(getattr(first, part) == getattr(second, part) for part in parts)
+    return first is second or bool(first == second)
+
+
+Change = tuple[_Argument, Any, Any]  # with its state before and after
+
+
+class Arguments:
+    """The named arguments and optional scopes of one graph."""
+
+    def __init__(self, device: Device) -> None:
+        self.retired = Retired(device)
+        self.version = 0  # grows whenever a node changes
+        self._by_name: dict[str, _Argument] = {}
+
+    def declare(self, uses: Sequence[Use]) -> None:
+        """Raises if a name already stands for something else."""
+        for mark, _, _ in uses:
+            new = _Array(mark, self.retired) if isinstance(mark.value, Strided) else _Number(mark)
+            known = self._by_name.setdefault(mark.name, new)
+            if not (isinstance(known, _Array | _Number) and _same(known.recorded, mark.value)):
+                raise ValueError(f"the name {mark.name!r} is already given to something else")
+
+    def declare_switch(self, name: str) -> None:
+        if not isinstance(self._by_name.setdefault(name, _Switch(name, self._by_name)), _Switch):
+            raise ValueError(f"the name {name!r} is already given to something else")
+
+    def add(self, entry: Entry, uses: Sequence[Use]) -> None:
+        for name in entry.switches:
+            self._by_name[name].entries[entry] = None
+        for use in uses:
+            argument = self._by_name[use.named.name]
+            assert isinstance(argument, _Array | _Number)
+            argument.add(use, entry)
+            argument.entries[entry] = None
+
+    def change(self, values: Mapping[str, Any], stream: int, executable: Any) -> list[Change]:
+        """Checks all values, then patches each changed node once. With no `executable`, only the
+        host's copy of the nodes changes. If it raises, nothing has changed.
+        """
+        if type(values) is not dict and not isinstance(values, Mapping):
+            raise TypeError(f"values must map names to values, got {type(values).__name__}")
+        changes = []
+        for name, value in values.items():
+            argument = self._by_name.get(name)
+            if argument is None:
+                known = ", ".join(map(repr, self._by_name)) or "none"
+                raise ValueError(
+                    f"values names {name!r}, which the graph does not have (it has {known})"
+                )
+            changes.append((argument, argument.state, argument.check(value, stream)))
+        try:
+            stale: dict[Entry, None] = {}
+            for argument, _, new in changes:
+                if not (changed := argument.take(new)):
+                    continue
+                self.version += 1
+                if type(argument) is not _Switch:
+                    stale |= changed
+                elif executable is not None:
+                    for entry in changed:
+                        entry.switch(executable)
+            if executable is not None:
+                for entry in stale:
+                    entry.patch(executable)
+        except BaseException:
+            self.undo(changes, executable)
+            raise
+        return changes
+
+    def undo(self, changes: list[Change], executable: Any) -> None:
+        """Goes back from any point within `change`."""
+        for argument, old, _ in changes:
+            argument.take(old)
+        self.version += 1
+        if executable is not None:
+            self.send(executable, [argument for argument, _, _ in changes])
+
+    def send(self, executable: Any, arguments: Iterable[_Argument] | None = None) -> None:
+        """Brings an executable up to date with `arguments`, or with all."""
+        for argument in self._by_name.values() if arguments is None else arguments:
+            for entry in argument.entries:
+                (entry.switch if isinstance(argument, _Switch) else entry.patch)(executable)
+
+    def clear(self, device: Device) -> None:
+        self._by_name.clear()
+        self.retired = Retired(device)

@@ -1,0 +1,267 @@
+"""What a graph holds, and how it is captured from a stream."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from stepgraph.graphs.arguments import Arguments
+from stepgraph.graphs.entry import Entry
+from stepgraph.runtime import cuda_graph
+from stepgraph.runtime.cuda_graph import Link
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.driver import CudaError, check, cu
+from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.libraries import NATIVE, join_recording
+from stepgraph.runtime.memory import Buffer
+from stepgraph.runtime.named import Use, find_uses
+from stepgraph.runtime.queue import Queue, library_of
+from stepgraph.runtime.streams import Event, Stream
+
+UNFINISHED = "it is still being recorded"
+_SWITCHABLE = "kernel", "memcpy", "memset"
+_SPOILED = (
+    "the recording was spoiled by a call that cannot be captured, such as one that waits for the "
+    "GPU, or by a side stream that was never joined"
+)
+_launch_graph = cu.cuGraphLaunch
+
+# Recording streams are reused and never destroyed: PyTorch keeps memory and handles per stream.
+_idle_streams: defaultdict[Device, list[Stream]] = defaultdict(list)
+
+
+class Recording:
+    """While `record` is active, this is the thread's `Recorder`."""
+
+    def __init__(self, device: Device, chain_layers: bool) -> None:
+        self.device = device
+        self.library = NATIVE
+        self.lock = threading.RLock()  # held while the nodes are changed, launched or released
+        self.entries: dict[int, Entry] = {}
+        self.arguments = Arguments(device)
+        self.held: dict[object, None] = {}
+        self.handle: Any = None  # the CUgraph, whose nodes keep their recorded arguments
+        self.executable: Any = None
+        self.refusal: str | None = UNFINISHED
+        self._chain_layers = chain_layers
+        self._pools: list[object] = []
+        self._fence: Buffer | None = None
+        self._scopes: tuple[str, ...] = ()
+        self._switches: tuple[str, ...] = ()
+        self._streams: list[Stream] = []
+        self._cpu_links: list[Link] = []
+        self._cpu_last: defaultdict[int, list[int]] = defaultdict(list)
+        self.stream = self._take_stream().handle
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [entry.launch for entry in self.entries.values() if entry.launch is not None]
+
+    def links(self) -> list[Link]:
+        return cuda_graph.links_of(self.handle) if self.device.is_gpu else self._cpu_links
+
+    def add(self, launch: Launch, stream: int) -> None:
+        uses = find_uses(launch.arguments, launch.keep) if launch.uses is None else launch.uses
+        launch.uses = None  # they can refer to it, and a cycle would put off freeing its arrays
+        self.arguments.declare(uses)
+        if self.device.is_gpu:
+            launch.run(stream)
+            key = self._last_nodes(stream)[0]
+        else:
+            key = self._follow_on_cpu(stream)
+        self._enter(key, uses).launch = launch
+        self.library = library_of(launch.keep, self.library)
+
+    def add_function(self, function: Callable[[], object]) -> None:
+        self._enter(self._follow_on_cpu(self.stream)).function = function
+
+    def predecessor(self, stream: int) -> Launch | None:
+        if not (self._chain_layers and self.device.properties.programmatic_edges):
+            return None
+        nodes = self._last_nodes(stream)
+        entry = self.entries.get(nodes[0]) if len(nodes) == 1 else None
+        return None if entry is None or entry.switches or self._switches else entry.launch
+
+    def hold(self, value: object) -> None:
+        self.held[value] = None
+
+    def invalidate(self, reason: str) -> None:
+        self.refusal = reason
+
+    @contextmanager
+    def scope(self, name: str, optional: bool) -> Iterator[None]:
+        if optional:
+            self.arguments.declare_switch(name)
+        self._enter_foreign_nodes()
+        outer = self._scopes, self._switches
+        self._scopes += (name,)
+        self._switches += (name,) * optional
+        try:
+            yield
+        finally:
+            self._enter_foreign_nodes()
+            self._scopes, self._switches = outer
+
+    def fork(self) -> Stream:
+        side = self._take_stream()
+        self.order(self.stream, side.handle)
+        return side
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes what comes next on one stream follow all that is so far on another."""
+        if self.device.is_gpu:
+            event = Event(self.device)
+            event.record(earlier)
+            event.hold(later)
+        else:
+            self._cpu_last[later] = sorted({*self._cpu_last[later], *self._cpu_last[earlier]})
+
+    def _take_stream(self) -> Stream:
+        try:
+            stream = _idle_streams[self.device].pop()
+        except IndexError:
+            stream = Stream(self.device)
+        if not self.device.is_gpu:
+            stream.handle = len(self._streams)  # it only tells the branches apart
+        self._streams.append(stream)
+        return stream
+
+    def _last_nodes(self, stream: int) -> list[int]:
+        return [int(node) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
+
+    def _follow_on_cpu(self, stream: int) -> int:
+        key = len(self.entries)
+        self._cpu_links += [Link(source, key) for source in self._cpu_last[stream]]
+        self._cpu_last[stream] = [key]
+        return key
+
+    def _enter(self, key: int, uses: Sequence[Use] = ()) -> Entry:
+        handle = cu.CUgraphNode(key) if self.device.is_gpu else None
+        entry = self.entries[key] = Entry(key, handle, self._scopes, self._switches)
+        self.arguments.add(entry, uses)
+        return entry
+
+    def _enter_foreign_nodes(self) -> None:
+        """Other libraries do not tell us of their nodes, so we look at each end of a scope."""
+        if not self.device.is_gpu:
+            return
+        with self.device.current():
+            graph = self.handle
+            if graph is None:
+                error, status, _, graph, *_ = cu.cuStreamGetCaptureInfo(self.stream)
+                if error or status != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+                    return  # spoiled, which the end of the recording reports
+            for key in cuda_graph.nodes_of(graph):
+                if key not in self.entries:
+                    self._enter(key)
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Gathers the work of a `with` block and, unless that fails, makes the executable."""
+        device = self.device
+        try:
+            with ExitStack() as libraries:
+                if device.is_gpu:
+                    self._pools = join_recording(device, self.stream, libraries)
+                    with device.current():
+                        # Relaxed, so that a kernel may be loaded and memory allocated on the way.
+                        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+                        check(cu.cuStreamBeginCapture(self.stream, relaxed))
+                try:
+                    yield
+                finally:
+                    error = device.is_gpu and self._end_capture()
+            if error:
+                raise CudaError(f"{error.name}: {_SPOILED}")
+            if device.is_gpu:
+                self._finish()
+        finally:
+            _idle_streams[device].extend(reversed(self._streams))
+            self._streams = []
+
+    def _end_capture(self) -> Any:
+        with self.device.outside_capture():
+            for side in self._streams[1:]:
+                with suppress(CudaError):  # then the capture is spoiled, and ending it says so
+                    self.order(side.handle, self.stream)
+            error, handle = cu.cuStreamEndCapture(self.stream)
+        self.handle = None if error else handle
+        return error
+
+    def _finish(self) -> None:
+        with self.device.outside_capture():
+            self._enter_foreign_nodes()
+            self._isolate_optional_nodes()
+            self._fence = Buffer(self.device, 1)
+            self.executable = check(cu.cuGraphInstantiate(self.handle, 0))
+
+    def _isolate_optional_nodes(self) -> None:
+        """A node that is off neither waits nor releases, so its edges must be ordinary ones."""
+        optional = {key: entry for key, entry in self.entries.items() if entry.switches}
+        for key, entry in optional.items():
+            if (kind := cuda_graph.kind_of(key)) not in _SWITCHABLE:
+                raise ValueError(
+                    f"the optional scope {entry.switches[-1]!r} holds a node of kind {kind}, "
+                    "which cannot be switched off"
+                )
+        for link in self.links() if optional else ():
+            if link.programmatic and (link.source in optional or link.target in optional):
+                cuda_graph.make_ordinary(self.handle, link)
+
+    def instantiate(self) -> Any:
+        """Another CUgraphExec, with the present named values. The caller destroys it."""
+        with self.lock, self.device.outside_capture():
+            executable = check(cu.cuGraphInstantiate(self.handle, 0))
+            self.arguments.send(executable)
+        return executable
+
+    def check_ready(self, action: str) -> None:
+        if self.refusal is not None:
+            raise RuntimeError(f"the graph cannot be {action}: {self.refusal}")
+
+    @contextmanager
+    def queue(self, stream: object) -> Iterator[int]:
+        """The stream to launch on, with the device's context current."""
+        self.check_ready("replayed")
+        with Queue(self.device, stream, self.library) as queue:
+            if queue.capturing:
+                raise RuntimeError("a graph cannot be replayed into a recording or capture")
+            yield queue.stream
+
+    def launch(self, values: Mapping[str, Any] | None, stream: int) -> None:
+        """This is the per-step host path."""
+        with self.lock:
+            if self.refusal is not None:
+                self.check_ready("replayed")
+            arguments, executable = self.arguments, self.executable
+            changes = None if values is None else arguments.change(values, stream, executable)
+            try:
+                if executable is None:
+                    self.run_on_cpu()
+                elif (result := _launch_graph(executable, stream))[0]:
+                    check(result)
+            except BaseException:
+                if changes:
+                    arguments.undo(changes, executable)
+                raise
+            if arguments.retired.holding:
+                arguments.retired.after_launch(stream)
+
+    def run_on_cpu(self) -> None:
+        for entry in self.entries.values():
+            entry.run_on_cpu()
+
+    def release(self) -> None:
+        with self.lock, self.device.outside_capture():
+            self.refusal = "it is closed"
+            # Freeing memory waits for the GPU and, unlike a plain wait, spoils no one's capture.
+            # After it, other libraries may hand out the arrays that the graph used.
+            self._fence = None
+            if self.executable is not None:
+                cu.cuGraphExecDestroy(self.executable)
+            if self.handle is not None:
+                cu.cuGraphDestroy(self.handle)
+            self.executable = self.handle = None
+            self.entries, self.held, self._pools = {}, {}, []
+            self.arguments.clear(self.device)

@@ -1,0 +1,56 @@
+"""Holds memory that a graph no longer points to, until the launches that did have ended."""
+
+from collections import deque
+
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.driver import check, cu
+from stepgraph.runtime.streams import Event
+
+# An event costs about as much host time as a launch, so one serves this many launches, or fewer
+# that retire this many bytes.
+_LAUNCHES_A_BATCH = 16
+_BYTES_A_BATCH = 16 << 20
+MOST_BATCHES = 64  # beyond which the host waits, so that running ahead cannot use up the memory
+
+
+def has_passed(event: Event) -> bool:
+    """Call it outside capture."""
+    result = cu.cuEventQuery(event.handle)
+    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    check(result)
+    return True
+
+
+class Retired:
+    def __init__(self, device: Device) -> None:
+        self.holding = False
+        self._device = device
+        self._open: list[object] = []
+        self._batches: deque[tuple[Event, list[object]]] = deque()
+        self._spare_events: list[Event] = []
+        self._credit = _LAUNCHES_A_BATCH
+
+    def add(self, owner: object, size: int) -> None:
+        self._open.append(owner)
+        self._credit -= size * _LAUNCHES_A_BATCH // _BYTES_A_BATCH
+        self.holding = True
+
+    def after_launch(self, stream: int) -> None:
+        """The driver runs a graph's launches in order, so `stream` is now behind all of them."""
+        self._credit -= 1
+        if self._credit > 0:
+            return
+        self._credit = _LAUNCHES_A_BATCH
+        batches = self._batches
+        with self._device.outside_capture():
+            if len(batches) >= MOST_BATCHES:
+                batches[0][0].synchronize()
+            while batches and has_passed(batches[0][0]):
+                self._spare_events.append(batches.popleft()[0])
+            if self._open:
+                event = self._spare_events.pop() if self._spare_events else Event(self._device)
+                event.record(stream)
+                batches.append((event, self._open))
+                self._open = []
+        self.holding = bool(batches)
