@@ -134,12 +134,20 @@ def merge_template(dtype: DType) -> Template:
     return Template(FOLDER / "merge.cu", "merge", MergeArguments, on_host, config)
 
 
-def can_chain_after(launch: Launch | None) -> bool:
-    """Whether a split may read its plan and pages while `launch` still runs.
+class _MergeLaunch(Launch):
+    stored_tokens = False  # by its split
 
-    A merge writes neither, and lets the next kernel start only when all before it have ended.
+
+def can_chain(previous: Launch | None, state: StepState, layer: Layer) -> bool:
+    """Whether a split may read its plan and pages while the call that ends in `previous` still runs.
+
+    That call writes no plan, and in the pages only its new tokens. A call with the same plan and
+    new tokens of its own takes nothing from those slots, even of the same cache.
     """
-    return launch is not None and isinstance(launch.arguments, MergeArguments)
+    if not isinstance(previous, _MergeLaunch):
+        return False
+    same_plan = previous.arguments.plan.shares == state.plan.shares
+    return not previous.stored_tokens or (same_plan and layer.new_k is not None)
 
 
 def _tree_mask(mask: Strided | None) -> Any:
@@ -207,15 +215,10 @@ def attend_launches(
     split_grid = schedule.group_blocks, schedule.groups
     merge_grid = device.properties.multiprocessors, 1
     threads = 32 * schedule.tiling.warps
-    return (
-        Launch(template, device, split_grid, threads, split, keep, programmatic=chained),
-        Launch(
-            merge_template(geometry.dtype),
-            device,
-            merge_grid,
-            MERGE_THREADS,
-            merge,
-            keep,
-            programmatic=True,
-        ),
+    first = Launch(template, device, split_grid, threads, split, keep, programmatic=chained)
+    template = merge_template(geometry.dtype)
+    second = _MergeLaunch(
+        template, device, merge_grid, MERGE_THREADS, merge, keep, programmatic=True
     )
+    second.stored_tokens = layer.new_k is not None
+    return first, second

@@ -1,7 +1,8 @@
 // Programmatic edges. CUTLASS's wrappers for these two instructions take 2.5 s to compile.
 //
-// Our kernels keep one rule: release the next kernel only after waiting for the previous one, and
-// never end without waiting. So when a kernel starts early, only its predecessor is still running.
+// Every kernel waits before it ends, so a wait covers all that came before. Split releases merge only
+// after its own wait, so beside a merge only its split can be running. Merge releases the next
+// kernel at once: that one must wait before it reads what either of them writes.
 #pragma once
 
 #ifdef TRACE
@@ -17,13 +18,24 @@
 #endif
 namespace stepgraph {
 
-// Waits until the previous kernel has ended and its writes are visible, then lets the next start.
-// Behind an ordinary edge there is nothing to wait for.
-inline void wait_then_release() {
+// Waits until the previous kernel has ended and its writes are visible. Behind an ordinary edge
+// there is nothing to wait for.
+inline void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, if it is behind a programmatic edge.
+inline void release_next() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+inline void wait_then_release() {
+  wait_for_previous();
+  release_next();
 }
 
 }  // namespace stepgraph

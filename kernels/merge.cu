@@ -6,6 +6,9 @@
 #include "plan.cuh"
 #include "softmax.cuh"
 
+#ifndef MINB
+#define MINB 4
+#endif
 namespace stepgraph {
 
 struct MergeArguments {
@@ -75,7 +78,7 @@ void run(const MergeArguments& args, const MergeTask& task, int query, int first
   const long long value_step = 1ll * step * args.columns;
   const int stop = bad || column >= args.columns ? 0 : task.parts;
   STAMP(9);
-  wait_then_release();
+  wait_for_previous();
   STAMP(10);
 
   State state;
@@ -100,11 +103,12 @@ void run(const MergeArguments& args, const MergeTask& task, int query, int first
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 4)
+__global__ void __launch_bounds__(Config::kThreads, MINB)
     merge(const __grid_constant__ MergeArguments args) {
   using Out = typename Config::Out;
   const Plan& plan = args.plan;
   STAMP(8);
+  release_next();
   const int passes = ceil_div(args.columns, 32);
   const int per_task = args.query_tokens * args.query_heads * passes;
   // Adjacent jobs go to different blocks, so that a few of them use many multiprocessors.
@@ -124,7 +128,7 @@ __global__ void __launch_bounds__(Config::kThreads, 4)
     run<Out>(args, task, within / passes, within % passes * 32);
     task = following;
   }
-  wait_then_release();
+  wait_for_previous();
   STAMP(11);
 }
 

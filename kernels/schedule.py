@@ -14,12 +14,13 @@ from stepgraph.runtime.memory import ceil_div, round_up
 
 TILE_TOKENS = 16
 MOST_GROUPS = 512
-MOST_WARPS = 8
-BLOCKS_PER_MULTIPROCESSOR = 1
-RING_BYTES = 128 << 10  # in flight per block, where shared memory allows
+MOST_WARPS = 8  # per multiprocessor
+PAIRS = 1
+RING_BYTES = 64 << 10  # in flight per multiprocessor, at least. More only adds latency
 FRAGMENT_REGISTERS = 100  # per thread, for queries and sums
-ROW_COST_BYTES = 32 << 10  # a block could have read this much in the time that a row's end takes
+ROW_COST_BYTES = 64 << 10  # a block could have read this much in the time that a short row takes
 LEAST_SHARE_TILES = 4
+_RESERVED_BYTES = 1024  # of shared memory per block, by the driver
 INVARIANT_PART_TOKENS = 512  # the least, so that short rows are not cut at all
 
 
@@ -27,6 +28,7 @@ INVARIANT_PART_TOKENS = 512  # the least, so that short rows are not cut at all
 class Tiling:
     """One block of the split kernel; see split.cu."""
 
+    blocks: int  # per multiprocessor
     warps: int
     team_warps: int
     query_tiles: int  # of eight queries, per warp
@@ -78,43 +80,57 @@ def _other_shared_bytes(geometry: Geometry, teams: int, queries: int) -> int:
     return states + staged + 4 * round_up(queries, 4)
 
 
-def _choose_tiling(geometry: Geometry, shared_limit: int) -> Tiling:
+def _fit_tiling(geometry: Geometry, properties: Properties, blocks: int) -> Tiling | None:
+    shared_limit = (properties.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
     dims = geometry.head_dim, geometry.value_dim
     stage_bytes = sum(_tile_bytes(dim, geometry.kv_dtype.itemsize) for dim in dims)
     queries = geometry.group * geometry.query_tokens
     tile_registers = round_up(dims[0], 32) // 8 + round_up(dims[1], 32) // 4
     most_tiles = 1 if geometry.dtype == FLOAT32 else min(4, FRAGMENT_REGISTERS // tile_registers)
     tiles = ceil_div(queries, 8)
-    warps = MOST_WARPS
-    while True:
+    warps = MOST_WARPS // blocks
+    while warps:
         team_warps = min(warps, _power_of_two_above(ceil_div(tiles, most_tiles)))
         query_tiles = min(most_tiles, ceil_div(tiles, team_warps))
         block_queries = min(queries, 8 * query_tiles * team_warps)
         teams = warps // team_warps
         others = _other_shared_bytes(geometry, teams, block_queries)
         room = (shared_limit - others) // (teams * stage_bytes)
-        stages = min(room, 16, max(2, RING_BYTES // (teams * stage_bytes)))
+        stages = min(room, 16, max(2, RING_BYTES // (blocks * teams * stage_bytes)))
         if stages >= 2:
             shared = others + teams * stages * stage_bytes
             return Tiling(
-                warps, team_warps, query_tiles, stages, block_queries, stage_bytes, shared
+                blocks, warps, team_warps, query_tiles, stages, block_queries, stage_bytes, shared
             )
         warps //= 2
+    return None
 
 
-def _choose_groups(multiprocessors: int, group_blocks: int) -> int:
-    """One block a multiprocessor. A power of two, if it is nearly as many, cuts no even batch."""
-    groups = max(1, min(MOST_GROUPS, BLOCKS_PER_MULTIPROCESSOR * multiprocessors // group_blocks))
+def _choose_tiling(geometry: Geometry, properties: Properties) -> Tiling:
+    """Two blocks a multiprocessor where they fit whole: one streams while the other ends a row."""
+    single, pair = (_fit_tiling(geometry, properties, blocks) for blocks in (1, 2))
+    if single is None:
+        raise ValueError(f"heads of this size do not fit in the shared memory of {properties.name}")
+    # With one KV head, two would cut a long row into twice the parts, which slows the merge more.
+    if pair is None or geometry.kv_heads == 1 or not PAIRS:
+        return single
+    whole = 2 * pair.warps == MOST_WARPS and pair.block_queries == single.block_queries
+    return pair if whole else single
+
+
+def _choose_groups(resident_blocks: int, group_blocks: int) -> int:
+    """One wave of blocks. A power of two, if it is nearly as many, cuts no even batch."""
+    groups = max(1, min(MOST_GROUPS, resident_blocks // group_blocks))
     power = 1 << (groups.bit_length() - 1)
     return power if power >= 0.95 * groups else groups
 
 
 @functools.lru_cache(maxsize=1024)
 def make_schedule(geometry: Geometry, properties: Properties) -> Schedule:
-    tiling = _choose_tiling(geometry, properties.shared_bytes // BLOCKS_PER_MULTIPROCESSOR - 1024)
+    tiling = _choose_tiling(geometry, properties)
     queries = geometry.group * geometry.query_tokens
     group_blocks = geometry.kv_heads * ceil_div(queries, tiling.block_queries)
-    groups = _choose_groups(properties.multiprocessors, group_blocks)
+    groups = _choose_groups(tiling.blocks * properties.multiprocessors, group_blocks)
 
     partition = geometry.partition_tokens or geometry.batch_invariant * INVARIANT_PART_TOKENS
     if partition:

@@ -26,7 +26,7 @@ struct SplitArguments {
   int page_count;
   int query_heads;
   int groups;
-  int chained;  // the previous kernel may still be running, and writes no page and no plan
+  int chained;  // the previous call may still be running; see can_chain in attend.py
 };
 
 // In the order of Layout in cache.py. kAny is loaded an element at a time.
