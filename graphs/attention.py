@@ -20,6 +20,7 @@ from stepgraph.runtime.direct import direct_stream
 from stepgraph.runtime.dtypes import UINT8
 from stepgraph.runtime.launch import Template, load
 from stepgraph.runtime.libraries import CUPY, NATIVE, Library
+from stepgraph.runtime.nvtx import ranged
 from stepgraph.runtime.queue import Queue, Recorder, active, library_of
 from stepgraph.runtime.streams import Event
 from stepgraph.runtime.strided import Strided, is_dense
@@ -127,6 +128,7 @@ class DecodeAttention:
     def device(self) -> str:
         return self._device.name
 
+    @ranged("update")
     def update(
         self,
         lengths: Any,
@@ -153,6 +155,7 @@ class DecodeAttention:
             elif self._library is None and self._first_update and not queue.capturing:
                 self._first_update.record(queue.stream)
 
+    @ranged("attention")
     def __call__(
         self,
         q: Any,

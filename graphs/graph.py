@@ -11,6 +11,7 @@ from stepgraph.graphs.recording import UNFINISHED, Recording
 from stepgraph.runtime.device import get_device
 from stepgraph.runtime.direct import direct_stream
 from stepgraph.runtime.named import Named, named_of
+from stepgraph.runtime.nvtx import ranged
 from stepgraph.runtime.queue import active
 from stepgraph.runtime.streams import Stream, stream_handle
 
@@ -49,6 +50,7 @@ class Graph:
         self._check_recording("join")
         self._recording.order(stream_handle(stream), self._recording.stream)
 
+    @ranged("replay")
     def replay(self, values: Mapping[str, Any] | None = None, *, stream: object = None) -> None:
         """Enqueues the recorded work. It allocates nothing and does not wait.
 

@@ -1,5 +1,8 @@
 """A graph-captured paged-attention decode runtime. Importing it does not touch the GPU."""
 
+import importlib
+import typing
+
 from stepgraph.graphs.arguments import named
 from stepgraph.graphs.attention import DecodeAttention, StepError, workspace_size
 from stepgraph.graphs.decode import decode
@@ -15,6 +18,19 @@ from stepgraph.runtime.driver import CudaError
 from stepgraph.runtime.streams import Stream
 from stepgraph.runtime.toolchain import CompileError
 
+if typing.TYPE_CHECKING:
+    from stepgraph.tools.profiling.measure import profile
+    from stepgraph.tools.profiling.result import Profile
+else:
+
+    def __getattr__(name):
+        """The profiler is imported on first use, to keep importing stepgraph quick."""
+        module = {"profile": "measure", "Profile": "result"}.get(name)
+        if module is None:
+            raise AttributeError(f"module 'stepgraph' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"stepgraph.tools.profiling.{module}"), name)
+
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -28,6 +44,7 @@ __all__ = [
     "Node",
     "OutOfPages",
     "PagePool",
+    "Profile",
     "StepError",
     "Stream",
     "append",
@@ -40,6 +57,7 @@ __all__ = [
     "gpu_count",
     "merge_states",
     "named",
+    "profile",
     "record",
     "scope",
     "synchronize",

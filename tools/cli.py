@@ -7,12 +7,23 @@ from typing import Annotated, NoReturn
 import typer
 
 import stepgraph as sg
+from stepgraph.tools import cache_commands, demo, doctor, inspection
+from stepgraph.tools.bench import commands as bench
+from stepgraph.tools.profiling import accuracy
+from stepgraph.tools.profiling.command import profile
 
 # What bad input or a lacking machine raises. Anything else is our fault and keeps its traceback.
 _EXPECTED = (ValueError, OSError, MemoryError, ImportError, sg.CudaError, sg.CompileError)
 _ERROR_STATUS = 2  # 1 is for a command that ran and found something wrong
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(demo.demo)
+app.add_typer(bench.app, name="bench")
+bench.app.command("profile")(accuracy.bench_profile)
+app.command()(profile)
+app.command()(inspection.inspect)
+app.command()(doctor.doctor)
+app.add_typer(cache_commands.app, name="cache")
 
 
 @app.callback(invoke_without_command=True)

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from stepgraph.runtime.device import Device
 from stepgraph.tools.bench.cases import Case, select
-from stepgraph.tools.bench.decode import run_cases
+from stepgraph.tools.bench.decode import BRIEF_COLUMNS, run_cases
+from stepgraph.tools.bench.lengths import read_lengths
 from stepgraph.tools.bench.ours import COLUMNS
 from stepgraph.tools.bench.peer_runs import find_peers
-from stepgraph.tools.bench.peers import PEERS
+from stepgraph.tools.bench.peers import PEERS, Peer
+from stepgraph.tools.bench.plot import check_can_plot, draw
+from stepgraph.tools.bench.results import load_report
 from stepgraph.tools.bench.session import (
     DEFAULT_TOLERANCE,
     CompareOption,
@@ -20,11 +24,27 @@ from stepgraph.tools.bench.session import (
     JsonOption,
     Session,
     ToleranceOption,
+    check_output,
+    check_tolerance,
     choose_device,
+    conclude,
     progress_bar,
     run_groups,
 )
 from stepgraph.tools.bench.step import GROUPS
+from stepgraph.tools.bench.sweep import (
+    CPU_BATCHES,
+    CPU_LENGTHS,
+    GPU_BATCHES,
+    GPU_LENGTHS,
+    batches_of,
+    cache_megabytes,
+    case_for,
+    grid,
+    parse_sizes,
+)
+from stepgraph.tools.bench.tables import render
+from stepgraph.tools.shape import Shape, with_shape_flags
 
 app = typer.Typer(help="Measure speed and memory.", rich_markup_mode=None)
 
@@ -35,26 +55,47 @@ PeerOption = Annotated[
 NoPeersOption = Annotated[bool, Option("--no-peers", help="Time only the read and stepgraph.")]
 TimeoutOption = Annotated[float, Option(help="Seconds that the peers may take to compile.")]
 _PEER_TIMEOUT = 300.0
+PlotOption = Annotated[Path | None, Option(help="Draw the results to a .png, .svg or .pdf file.")]
+WindowOption = Annotated[int | None, Option(help="How many keys a query sees. Default: all.")]
+LimitOption = Annotated[
+    float | None, Option(help="The most cache a layer may have. Default: 2200, or 64 on a CPU.")
+]
+
+
+def _check_plot(path: Path | None) -> None:
+    if path is not None:
+        check_can_plot(path)
+        check_output(path, "--plot")
+
+
+def _peers(names: list[str] | None, no_peers: bool, device: Device) -> list[Peer]:
+    if names and no_peers:
+        raise ValueError("--peer and --no-peers contradict each other")
+    return [] if no_peers else find_peers(names or [], device)
+
+
+def _megabytes(given: float | None, device: Device) -> float:
+    return given if given is not None else 2200 if device.is_gpu else 64
 
 
 def _run(
     session: Session,
     cases: Sequence[Case],
-    device: Device,
     columns: Sequence[str],
-    names: list[str] | None,
-    no_peers: bool,
+    peers: Sequence[Peer],
     timeout: float,
+    plot: Path | None,
 ) -> None:
-    if names and no_peers:
-        raise ValueError("--peer and --no-peers contradict each other")
     if not 0 < timeout < math.inf:
         raise ValueError(f"--peer-timeout must be a positive number of seconds, got {timeout}")
-    peers = [] if no_peers else find_peers(names or [], device)
+    _check_plot(plot)
     with session, progress_bar(len(cases)) as bar:
-        for result in run_cases(cases, device, columns, peers, timeout, bar.announce):
+        for result in run_cases(cases, session.device, columns, peers, timeout, bar.announce):
             session.add(result)
             bar.advance()
+    if plot is not None:
+        draw(session.report, plot)
+    session.conclude()
 
 
 @app.command()
@@ -67,6 +108,7 @@ def decode(
     peer_timeout: TimeoutOption = _PEER_TIMEOUT,
     device: DeviceOption = None,
     json: JsonOption = None,
+    plot: PlotOption = None,
     compare: CompareOption = None,
     tolerance: ToleranceOption = DEFAULT_TOLERANCE,
 ) -> None:
@@ -76,8 +118,74 @@ def decode(
     if not place.is_gpu:
         print("On the CPU, each case keeps its heads and options, with fewer and shorter rows.")
         cases = [each.shrunk() for each in cases]
-    _run(session, cases, place, COLUMNS, peer, no_peers, peer_timeout)
-    session.conclude()
+    _run(session, cases, COLUMNS, _peers(peer, no_peers, place), peer_timeout, plot)
+
+
+@app.command()
+@with_shape_flags
+def sweep(
+    shape: Shape,
+    batch: Annotated[str | None, Option(help="Rows, as in 1,3,64. Default: 1 to 256.")] = None,
+    length: Annotated[str | None, Option(help="Tokens, as in 300,4k. Default: 64 to 128k.")] = None,
+    window: WindowOption = None,
+    max_mb: LimitOption = None,
+    peer: PeerOption = None,
+    no_peers: NoPeersOption = False,
+    peer_timeout: TimeoutOption = _PEER_TIMEOUT,
+    device: DeviceOption = None,
+    json: JsonOption = None,
+    plot: PlotOption = None,
+    compare: CompareOption = None,
+    tolerance: ToleranceOption = DEFAULT_TOLERANCE,
+) -> None:
+    """Time every pair of a batch and a length."""
+    base, place = case_for(shape, window), choose_device(device)
+    usual = (GPU_BATCHES, GPU_LENGTHS) if place.is_gpu else (CPU_BATCHES, CPU_LENGTHS)
+    batches = parse_sizes(usual[0] if batch is None else batch, "--batch")
+    pairs = grid(base, batches, parse_sizes(usual[1] if length is None else length, "--length"))
+    limit = _megabytes(max_mb, place)
+    cases = [each for each in pairs if cache_megabytes(each) <= limit]
+    if not cases:
+        raise ValueError(f"every pair has more than {limit:g} MB of cache: raise --max-mb")
+    if len(cases) < len(pairs):
+        print(f"{len(pairs) - len(cases)} of {len(pairs)} pairs are over --max-mb {limit:g}.")
+    session = Session("sweep", place, json, compare, tolerance)
+    _run(session, cases, BRIEF_COLUMNS, _peers(peer, no_peers, place), peer_timeout, plot)
+
+
+@app.command()
+@with_shape_flags
+def lengths(
+    shape: Shape,
+    file: Annotated[Path, Argument(help="Text, CSV or JSON with a length for each sequence.")],
+    column: Annotated[
+        str | None, Option(help="The name, or number from 1, of the column or key to read.")
+    ] = None,
+    batch: Annotated[
+        int | None, Option(min=1, help="Cut the file into batches of this many. Default: one.")
+    ] = None,
+    window: WindowOption = None,
+    max_mb: LimitOption = None,
+    peer: PeerOption = None,
+    no_peers: NoPeersOption = False,
+    peer_timeout: TimeoutOption = _PEER_TIMEOUT,
+    device: DeviceOption = None,
+    json: JsonOption = None,
+    plot: PlotOption = None,
+    compare: CompareOption = None,
+    tolerance: ToleranceOption = DEFAULT_TOLERANCE,
+) -> None:
+    """Time a batch with your own sequence lengths."""
+    found = read_lengths(file, column)
+    cases, place = batches_of(case_for(shape, window), found, batch), choose_device(device)
+    if not (largest := max(map(cache_megabytes, cases))) <= (limit := _megabytes(max_mb, place)):
+        raise ValueError(
+            f"a batch has {largest:,.0f} MB of cache, over --max-mb {limit:g}: raise that, or "
+            "make smaller batches with --batch"
+        )
+    print(f"Read {len(found):,} lengths, {min(found):,} to {max(found):,}, {sum(found):,} in all.")
+    session = Session("lengths", place, json, compare, tolerance)
+    _run(session, cases, COLUMNS, _peers(peer, no_peers, place), peer_timeout, plot)
 
 
 @app.command()
@@ -96,3 +204,20 @@ def step(
             raise ValueError(f"--only must be one of {', '.join(GROUPS)}, got {name!r}")
     groups = {name: GROUPS[name] for name in only or GROUPS}
     run_groups("step", groups, device, json, compare, tolerance)
+
+
+@app.command()
+def show(
+    file: Annotated[Path, Argument(help="A file saved with --json.")],
+    plot: PlotOption = None,
+    compare: CompareOption = None,
+    tolerance: ToleranceOption = DEFAULT_TOLERANCE,
+) -> None:
+    """Print, draw or compare a saved result. It needs no GPU."""
+    check_tolerance(tolerance)
+    _check_plot(plot)
+    report, old = load_report(file), None if compare is None else load_report(compare)
+    print(render(report))
+    if plot is not None:
+        draw(report, plot)
+    conclude(report, old, tolerance)

@@ -78,7 +78,7 @@ class Session:
         check_output(json, "--json")
         check_tolerance(tolerance)
         self.report = Report(kind, environment(device))
-        self._device, self._json, self._tolerance = device, json, tolerance
+        self.device, self._json, self._tolerance = device, json, tolerance
         self._old = None if old is None else load_report(old)
         if self._old is not None:
             compare.check_comparable(self._old, self.report.environment)
@@ -102,7 +102,7 @@ class Session:
         self.report.complete = error is None
         if self.report.cases or self.report.measurements:
             # By now the peers are loaded, and their versions known.
-            self.report.environment["versions"] = environment(self._device)["versions"]
+            self.report.environment["versions"] = environment(self.device)["versions"]
             print(render(self.report))
             if self._json:
                 self.report.save(self._json)

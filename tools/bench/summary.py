@@ -72,3 +72,11 @@ def summarise_cases(results: Sequence[CaseResult]) -> dict[str, Any]:
             if each.case.base
         },
     }
+
+
+def sweep_grid(
+    results: Sequence[CaseResult],
+) -> tuple[list[int], list[int], dict[tuple[int, int], CaseResult]]:
+    """A sweep's batches, its lengths, and its results by (batch, length)."""
+    at = {(each.case.batch, each.case.longest): each for each in results}
+    return sorted({batch for batch, _ in at}), sorted({length for _, length in at}), at

@@ -102,11 +102,31 @@ def _case_lines(results: Sequence[CaseResult], on_gpu: bool) -> Iterator[str]:
                 yield printable(f"{result.case.name}, {column} {cell.failure}")
 
 
+def _sweep_table(results: Sequence[CaseResult]) -> str:
+    """Where a cliff stands out: what a call takes beyond the read hardly depends on its size."""
+    batches, lengths, at = summary.sweep_grid(results)
+
+    def excess(result: CaseResult | None) -> str:
+        if result is None:
+            return ""
+        ours, read = result.us("ours"), result.us("read")
+        return f"{ours - read:.1f}" if ours and read else "failed"
+
+    rows = [[batch, *(excess(at.get((batch, length))) for length in lengths)] for batch in batches]
+    return columns(["rows", *map(str, lengths)], rows, ">" * (1 + len(lengths)))
+
+
 def render(report: Report) -> str:
     on_gpu = report.environment.get("architecture") is not None  # the bars are a GPU's
     lines = [printable(describe(report.environment))]
     if report.cases:
         lines += _case_lines(report.cases, on_gpu)
+    if report.cases and report.kind == "sweep":
+        lines += [
+            "",
+            "Microseconds beyond the read, by rows and length:",
+            _sweep_table(report.cases),
+        ]
     if report.measurements:
         lines += ["", _table([_measurement_row(each, on_gpu) for each in report.measurements])]
     if not report.complete:

@@ -1,0 +1,128 @@
+"""`stepgraph profile`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from stepgraph.tools.bench.lengths import read_lengths
+from stepgraph.tools.bench.session import DeviceOption, check_output, choose_device
+from stepgraph.tools.profiling import measure
+from stepgraph.tools.profiling.result import Profile
+from stepgraph.tools.profiling.script import profile_script
+from stepgraph.tools.profiling.step import ShapedStep
+from stepgraph.tools.profiling.table import SLOWEST, render_table
+from stepgraph.tools.shape import Shape, with_shape_flags
+
+_MOST_LAYERS = 4096
+_MOST_ROWS = 1 << 20
+
+
+def _profile_shape(
+    shape: Shape,
+    profile: Callable[..., Profile],
+    *,
+    batch: int | None,
+    length: int | None,
+    lengths: list[int] | None,
+    layers: int | None,
+    window: int | None,
+    device: str | None,
+) -> Profile:
+    place = choose_device(device)
+    rows, tokens = (8, 2048) if place.is_gpu else (3, 200)
+    lengths = lengths or [length or tokens] * (batch or rows)
+    windows = shape.windows if window is None else (window,) * len(shape.windows)
+    windows = tuple(windows[layer % len(windows)] for layer in range(layers or len(windows)))
+    try:
+        step = ShapedStep(dataclasses.replace(shape, windows=windows), lengths, place)
+    except MemoryError as error:
+        raise MemoryError(f"{error}: lower --layers, --batch or --length") from None
+    with step.record() as graph:
+        return dataclasses.replace(profile(graph, before=step.update), title=step.title)
+
+
+def _checked_script(words: list[str]) -> Path:
+    script = Path(words[0])
+    if script.suffix == ".json" or script.is_dir():
+        raise ValueError(
+            f"{script} is not a Python script. Give a model with --config, or a saved profile "
+            "with --load"
+        )
+    return script
+
+
+@with_shape_flags
+def profile(
+    shape: Shape,
+    script: Annotated[
+        list[str] | None,
+        Argument(help="A script that records and replays a graph. Its arguments follow --."),
+    ] = None,
+    html: Annotated[Path | None, Option(help="Write the report here.")] = None,
+    json: Annotated[Path | None, Option(help="Write the profile here.")] = None,
+    trace: Annotated[Path | None, Option(help="Write a trace for Perfetto here.")] = None,
+    top: Annotated[int, Option(min=1, help="How many nodes the table shows.")] = SLOWEST,
+    replays: Annotated[int | None, Option(min=1, help="Default: 100; on the CPU, 5.")] = None,
+    warm: Annotated[bool, Option("--warm", help="Do not flush L2 before each replay.")] = False,
+    at_replay: Annotated[
+        int | None, Option(min=1, help="Stop the script at this replay. Default: the first.")
+    ] = None,
+    load: Annotated[Path | None, Option(help="Show a saved profile. Nothing runs.")] = None,
+    device: DeviceOption = None,
+    batch: Annotated[
+        int | None, Option(min=1, max=_MOST_ROWS, help="Default: 8; on the CPU, 3.")
+    ] = None,
+    length: Annotated[int | None, Option(min=1, help="Default: 2048; on the CPU, 200.")] = None,
+    lengths: Annotated[
+        Path | None, Option(help="A text, CSV or JSON file with the length of each row.")
+    ] = None,
+    column: Annotated[str | None, Option(help="Of --lengths: a name, or a number from 1.")] = None,
+    layers: Annotated[
+        int | None,
+        Option(min=1, max=_MOST_LAYERS, help="Default: the model's, or 32."),
+    ] = None,
+    window: Annotated[int | None, Option(min=1, help="Of every layer.")] = None,
+) -> None:
+    """Show where a step's time goes: for a shape, a model's config.json or a script."""
+    outputs = {"--html": html, "--json": json, "--trace": trace}
+    for option, path in outputs.items():
+        check_output(path, option)
+    if script and load:
+        raise ValueError("give a script or --load, not both")
+    sizes = batch, length, lengths, layers, window, device
+    if (script or load) and (shape != Shape() or any(sizes)):
+        raise ValueError(
+            "a script or --load brings its own shape and device: leave out those flags"
+        )
+    if lengths and (batch or length):
+        raise ValueError("give --lengths, or --batch and --length, not both")
+    if at_replay and not script:
+        raise ValueError("--at-replay needs a script")
+    run = functools.partial(measure.profile, replays=replays, cold=not warm)
+    if load:
+        found = Profile.load(load)
+    elif script:
+        path = _checked_script(script)
+        found = profile_script(path, script[1:], at_replay or 1, run)
+        found = dataclasses.replace(found, title=path.name)
+    else:
+        found = _profile_shape(
+            shape,
+            run,
+            batch=batch,
+            length=length,
+            lengths=read_lengths(lengths, column) if lengths else None,
+            layers=layers,
+            window=window,
+            device=device,
+        )
+    print(render_table(found, top))
+    savers = found.save_html, found.save_json, found.save_trace
+    for path, save in zip(outputs.values(), savers, strict=True):
+        if path is not None:
+            save(path)
+            print(f"Wrote {path}")

@@ -1,0 +1,187 @@
+"""`profile`: replays a graph and measures the step, then each of its nodes."""
+
+import numbers
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepgraph.graphs.graph import Graph
+from stepgraph.graphs.nodes import Node
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.driver import CudaError
+from stepgraph.runtime.streams import Event
+from stepgraph.tools.bench.environment import environment
+from stepgraph.tools.bench.floor import read_bandwidth
+from stepgraph.tools.profiling import clocks
+from stepgraph.tools.profiling.activity import Unavailable
+from stepgraph.tools.profiling.result import NodeTime, Profile, Spread
+from stepgraph.tools.profiling.stage import Stage, checked_preserve
+from stepgraph.tools.profiling.timeline import Timeline, spread
+from stepgraph.tools.profiling.traffic import Traffic, read_traffic
+
+_GPU_REPLAYS, _CPU_REPLAYS = 100, 5
+_ABOVE_LIMIT = 1.05  # of the read limit: more than its measurement varies by
+
+
+def _time_steps(graph: Graph, stage: Stage, replays: int) -> tuple[Spread, Spread]:
+    """The host's and the device's time for the user's own executable, with no profiler."""
+    device = stage.device
+    events = [Event(device, timing=True) for _ in range(2 * device.is_gpu)]
+    host, work = [], []
+    for _ in range(stage.warm_ups + replays):
+        before_us = stage.prepare()
+        if events:
+            events[0].record(stage.stream)
+        start = time.perf_counter()
+        graph.replay()
+        replay_us = 1e6 * (time.perf_counter() - start)
+        if events:
+            events[1].record(stage.stream)
+            device.synchronize()
+        host.append(before_us + replay_us)
+        work.append(events[1].microseconds_since(events[0]) if events else replay_us)
+    return spread(host[stage.warm_ups :]), spread(work[stage.warm_ups :])
+
+
+def _time_nodes(
+    graph: Graph, nodes: Sequence[Node], stage: Stage, replays: int, notes: list[str]
+) -> tuple[str, Timeline]:
+    if not stage.device.is_gpu:
+        return "cpu", clocks.by_host(nodes, stage, replays)
+    try:
+        return "cupti", clocks.by_cupti(graph._recording, nodes, stage, replays)
+    except Unavailable as error:
+        reason = str(error)
+    try:
+        timeline = clocks.by_events(graph._recording, nodes, stage, replays)
+    except CudaError as error:
+        raise CudaError(f"{reason}, and events cannot time this graph ({error})") from None
+    notes.append(
+        f"Nodes were timed with events, because {reason}. Events stop nodes from overlapping and "
+        "add some microseconds to each, so the timeline is longer than a real step."
+    )
+    return "events", timeline
+
+
+def _node_times(
+    nodes: Sequence[Node],
+    timeline: Timeline,
+    traffic: Sequence[Traffic | None],
+    limit: float | None,
+) -> Iterator[NodeTime]:
+    typical = timeline.typical
+    for index, (node, moved) in enumerate(zip(nodes, traffic, strict=True)):
+        starts, ends = timeline.starts[:, index], timeline.ends[:, index]
+        if np.isnan(ends).any():
+            continue
+        times, gaps = spread(timeline.times[:, index]), timeline.gaps[:, index]
+        # What a node reads while it overlaps the one before must not count as read in no time.
+        reading_us = spread(ends - starts).median if moved and moved.reads_ahead else times.median
+        rate = moved.bytes / reading_us / 1e3 if moved and reading_us else None
+        yield NodeTime(
+            name=node.name,
+            kind=node.kind,
+            kernel=node.kernel,
+            start_us=round(float(starts[typical]), 3),
+            end_us=round(float(ends[typical]), 3),
+            time_us=times.median,
+            p99_us=times.p99,
+            gap_us=None if np.isnan(gaps).any() else spread(gaps).median,
+            bytes=None if moved is None else int(moved.bytes),
+            gb_per_s=rate,
+            bandwidth_share=rate / limit if rate is not None and limit else None,
+        )
+
+
+def _read_limit(device: Device, notes: list[str]) -> float | None:
+    try:
+        return read_bandwidth(device) / 1e9
+    except MemoryError as error:
+        notes.append(f"The read limit was not measured: {error}.")
+        return None
+
+
+def _remarks(
+    nodes: Sequence[Node], timed: Sequence[NodeTime], device: Device, step: tuple[Spread, Spread]
+) -> Iterator[str]:
+    host, work = step
+    if device.is_gpu and host.median > work.median:
+        yield "The host takes longer over a step than the GPU does, so a loop waits for the host."
+    if any((node.bandwidth_share or 0) > _ABOVE_LIMIT for node in timed):
+        yield "A node above the read limit found some of its bytes in a cache."
+    seen = {node.name for node in timed}
+    if missed := [node for node in nodes if clocks.does_work(node) and node.name not in seen]:
+        kinds = ", ".join(sorted({node.kind for node in missed}))
+        yield f"{len(missed)} nodes ({kinds}) could not be timed. Their time shows as gaps."
+    if off := sum(not node.enabled for node in nodes):
+        yield f"{off} nodes are switched off, and are left out."
+
+
+def profile(
+    graph: Graph,
+    *,
+    replays: int | None = None,
+    cold: bool = True,
+    preserve: Iterable[Any] = (),
+    before: Callable[[], object] | None = None,
+) -> Profile:
+    """Measures where a graph's time goes, with its present lengths and named values.
+
+    This replays the graph, a little over twice `replays` times (by default 100, or 5 on the CPU),
+    and it writes what any replay writes. The arrays in `preserve` are put back afterwards, and
+    those of up to 1 MiB also before each replay, so that a step which advances stays one step.
+
+    With `cold`, a GPU's L2 cache is flushed before each replay. `before` is the rest of a step's
+    host work, such as `attention.update`: it is called before each replay and counts as host time.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"graph must be a Graph from record(), got {type(graph).__name__}")
+    recording = graph._recording
+    device = recording.device
+    if replays is None:
+        replays = _GPU_REPLAYS if device.is_gpu else _CPU_REPLAYS
+    if isinstance(replays, bool) or not isinstance(replays, numbers.Integral):
+        raise TypeError(f"replays must be an integer, got {replays!r}")
+    if replays < 1:
+        raise ValueError(f"replays must be at least 1, got {replays}")
+    if before is not None and not callable(before):
+        raise TypeError(f"before must be callable, got {type(before).__name__}")
+    replays, cold = int(replays), bool(cold) and device.is_gpu
+    arrays = checked_preserve(preserve, device)
+    recording.check_ready("profiled")
+
+    notes: list[str] = []
+    with recording.lock, recording.queue(None) as stream:
+        nodes = graph.nodes
+        if not any(map(clocks.does_work, nodes)):
+            raise ValueError("graph has no node that runs, so there is nothing to profile")
+        device.synchronize()
+        limit = _read_limit(device, notes)
+        stage = Stage(device, stream, len(nodes), cold=cold, before=before)
+        with stage.preserving(arrays):
+            step = _time_steps(graph, stage, replays)
+            method, timeline = _time_nodes(graph, nodes, stage, replays, notes)
+            traffic, plans = read_traffic(
+                [node._launch if node.enabled else None for node in nodes]
+            )
+    timed = tuple(_node_times(nodes, timeline, traffic, limit))
+    notes += _remarks(nodes, timed, device, step)
+    restored = f"the {len(arrays)} arrays in preserve were" if arrays else "no array was"
+    notes.append(f"Profiling replayed the graph {stage.count:,} times, and {restored} put back.")
+    return Profile(
+        title=f"A graph of {len(nodes):,} nodes",
+        device=device.name,
+        method=method,
+        cold=cold,
+        replays=replays,
+        host_us=step[0],
+        device_us=step[1],
+        timeline_us=round(float(timeline.lengths[timeline.typical]), 3),
+        read_gb_per_s=limit,
+        nodes=timed,
+        plans=plans,
+        notes=tuple(notes),
+        environment=environment(device),
+    )

@@ -1,0 +1,138 @@
+"""`Profile`: what was measured, as plain data. Its fields are those of its JSON file."""
+
+import dataclasses
+import json
+import math
+import os
+import types
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT = "stepgraph-profile"
+VERSION = 1  # a new field does not raise it; a changed meaning does
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over the replays."""
+
+    median: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class NodeTime:
+    name: str
+    kind: str
+    kernel: str | None
+    start_us: float  # these two are from one real replay, the one of median length
+    end_us: float
+    time_us: float  # median, without the wait for the nodes before it
+    p99_us: float
+    gap_us: float | None  # median, since the nodes before it ended; negative if they overlap
+    bytes: int | None  # these three are known for our own kernels
+    gb_per_s: float | None
+    bandwidth_share: float | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """Tokens [begin, end) of a row."""
+
+    row: int
+    begin: int
+    end: int
+
+
+@dataclass(frozen=True)
+class PlanShares:
+    """How one `DecodeAttention` dealt the step's rows to groups of thread blocks."""
+
+    layers: int
+    blocks_per_group: int
+    groups: tuple[tuple[Part, ...], ...]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The result of `profile`. `print` shows it as a table. Times are in microseconds."""
+
+    title: str
+    device: str
+    method: str  # "cupti", "events" or "cpu"
+    cold: bool  # whether the L2 cache was flushed before each replay
+    replays: int
+    host_us: Spread  # these two are from replays with no profiler attached
+    device_us: Spread
+    timeline_us: float  # first start to last end of the replay that `nodes` shows
+    read_gb_per_s: float | None  # None if there was no memory to measure it in
+    nodes: tuple[NodeTime, ...]  # those that ran, in the graph's order
+    plans: tuple[PlanShares, ...]
+    notes: tuple[str, ...]
+    environment: dict[str, Any]
+
+    def ranked(self) -> list[NodeTime]:
+        """The nodes, slowest first."""
+        return sorted(self.nodes, key=lambda node: -node.time_us)
+
+    # The outputs import this module, so each is imported when it is used.
+
+    def __str__(self) -> str:
+        from stepgraph.tools.profiling.table import render_table
+
+        return render_table(self)
+
+    def save_html(self, path: FilePath) -> None:
+        """Writes a report that needs no other file, no network and no script."""
+        from stepgraph.tools.profiling.report import render_report
+
+        Path(path).write_text(render_report(self), encoding="utf-8")
+
+    def save_trace(self, path: FilePath) -> None:
+        """Writes the timeline in the Trace Event format, which Perfetto opens."""
+        from stepgraph.tools.profiling.trace import trace_of
+
+        Path(path).write_text(json.dumps(trace_of(self)) + "\n")
+
+    def save_json(self, path: FilePath) -> None:
+        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        Path(path).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+    @staticmethod
+    def load(path: FilePath) -> "Profile":
+        """Reads what `save_json` wrote. Fields that it does not know are left out."""
+        try:
+            content = json.loads(Path(path).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise ValueError(f"{path} is not a stepgraph profile")
+        if content.get("version") != VERSION:
+            raise ValueError(
+                f"{path} is a profile of version {content.get('version')!r}, but this stepgraph "
+                f"reads version {VERSION}"
+            )
+        loaded: Profile = _converted(content, Profile, f"{path}: profile")
+        return loaded
+
+
+def _converted(value: Any, kind: Any, where: str) -> Any:
+    """JSON's `value` as the annotated type `kind`."""
+    origin, members = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _converted(value, members[0], where)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_converted(x, members[0], f"{where}[{i}]") for i, x in enumerate(value))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = typing.get_type_hints(kind).items()
+        return kind(**{key: _converted(value.get(key), x, f"{where}.{key}") for key, x in hints})
+    if origin in (int, float):
+        if type(value) in (int, origin) and abs(value) < 2**63 and math.isfinite(value):
+            return origin(value)
+    elif type(value) is origin:
+        return value
+    raise ValueError(f"{where} is missing or damaged: got {value!r:.60}")

@@ -1,0 +1,66 @@
+"""A profile as text for the terminal."""
+
+import textwrap
+
+from stepgraph.tools.profiling.result import NodeTime, Profile
+from stepgraph.tools.profiling.summary import (
+    Total,
+    describe_plan,
+    facts,
+    label_of,
+    ratio,
+    shown,
+    totals,
+)
+from stepgraph.tools.text import byte_size, columns, printable, shortened
+
+SLOWEST = 10
+NODE_HEADINGS = "node", "kernel", "time us", "p99 us", "gap us", "bytes", "GB/s", "of limit"
+TOTAL_HEADINGS = "kernel", "nodes", "time us", "share", "bytes", "GB/s", "of limit"
+_WIDTH = 100
+
+
+def node_cells(node: NodeTime) -> list[str]:
+    return [
+        node.name,
+        label_of(node),
+        f"{node.time_us:,.1f}",
+        f"{node.p99_us:,.1f}",
+        shown(node.gap_us, "+,.1f"),
+        "" if node.bytes is None else byte_size(node.bytes),
+        shown(node.gb_per_s, ",.1f"),
+        shown(node.bandwidth_share, ".0%"),
+    ]
+
+
+def total_cells(total: Total, profile: Profile) -> list[str]:
+    return [
+        total.label,
+        f"{total.nodes:,}",
+        f"{total.time_us:,.1f}",
+        shown(ratio(total.time_us, sum(node.time_us for node in profile.nodes)), ".0%"),
+        "" if total.bytes is None else byte_size(total.bytes),
+        shown(total.gb_per_s, ",.1f"),
+        shown(ratio(total.gb_per_s, profile.read_gb_per_s), ".0%"),
+    ]
+
+
+def _wrapped(label: str, text: str) -> str:
+    first = f"{label:13}"
+    return textwrap.fill(printable(text), _WIDTH, initial_indent=first, subsequent_indent=" " * 13)
+
+
+def render_table(profile: Profile, most_nodes: int = SLOWEST) -> str:
+    head = [printable(f"{profile.title} on {profile.device}")]
+    head += [_wrapped(label, text) for label, text in facts(profile).items()]
+    head += [_wrapped("Plan", describe_plan(plan)) for plan in profile.plans]
+    kernels = [[shortened(x, 40) for x in total_cells(each, profile)] for each in totals(profile)]
+    nodes = [[shortened(x, 28) for x in node_cells(each)] for each in profile.ranked()[:most_nodes]]
+    sections = [
+        "\n".join(head),
+        columns(TOTAL_HEADINGS, kernels, "<>>>>>>"),
+        f"The slowest {len(nodes):,} of {len(profile.nodes):,} nodes. A negative gap is an overlap "
+        f"with the node before.\n{columns(NODE_HEADINGS, nodes, '<<>>>>>>')}",
+        "\n".join(_wrapped("Note", note) for note in profile.notes),
+    ]
+    return "\n\n".join(filter(None, sections))
