@@ -129,8 +129,9 @@ def sweep(
     length: Annotated[str | None, Option(help="Tokens, as in 300,4k. Default: 64 to 128k.")] = None,
     window: WindowOption = None,
     max_mb: LimitOption = None,
-    peer: PeerOption = None,
-    no_peers: NoPeersOption = False,
+    peer: Annotated[
+        list[str] | None, Option(help=f"Also time this peer; repeatable: {', '.join(PEERS)}.")
+    ] = None,
     peer_timeout: TimeoutOption = _PEER_TIMEOUT,
     device: DeviceOption = None,
     json: JsonOption = None,
@@ -138,7 +139,7 @@ def sweep(
     compare: CompareOption = None,
     tolerance: ToleranceOption = DEFAULT_TOLERANCE,
 ) -> None:
-    """Time every pair of a batch and a length."""
+    """Time every pair of a batch and a length beside a plain read."""
     base, place = case_for(shape, window), choose_device(device)
     usual = (GPU_BATCHES, GPU_LENGTHS) if place.is_gpu else (CPU_BATCHES, CPU_LENGTHS)
     batches = parse_sizes(usual[0] if batch is None else batch, "--batch")
@@ -150,7 +151,7 @@ def sweep(
     if len(cases) < len(pairs):
         print(f"{len(pairs) - len(cases)} of {len(pairs)} pairs are over --max-mb {limit:g}.")
     session = Session("sweep", place, json, compare, tolerance)
-    _run(session, cases, BRIEF_COLUMNS, _peers(peer, no_peers, place), peer_timeout, plot)
+    _run(session, cases, BRIEF_COLUMNS, _peers(peer, not peer, place), peer_timeout, plot)
 
 
 @app.command()

@@ -19,8 +19,9 @@ def _measure(
 ) -> CaseResult:
     try:
         problem = Problem(case, device, arena=arena)
+        expected = problem.expected()
         cells = {"read": Cell.timed(time_read(problem.memory, case.bytes, problem.layers))}
-        cells |= measure_ours(problem, BRIEF_COLUMNS if case.base else columns)
+        cells |= measure_ours(problem, BRIEF_COLUMNS if case.base else columns, expected)
     except MemoryError as error:  # a smaller case may still fit
         return CaseResult(case, case.bytes, 0, False, {"ours": Cell.failed(error)})
     cells |= peers.measure(problem)
@@ -37,8 +38,9 @@ def run_cases(
 ) -> Iterator[CaseResult]:
     """`announce` is told what starts next."""
     announce("compiling")
-    compile_ahead(cases, device)
     runner, arena = PeerRunner(peers, device), Arena(device)
+    arena.reserve(cases)
+    compile_ahead(cases, device)
     if peers:
         announce(f"compiling {', '.join(peer.name for peer in peers)}")
         runner.compile_ahead(cases, peer_timeout)

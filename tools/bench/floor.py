@@ -13,7 +13,7 @@ from stepgraph.runtime.launch import Launch, Template
 from stepgraph.runtime.strided import numpy_at
 from stepgraph.runtime.structs import read_struct
 from stepgraph.tools.bench.noise import fill_normal
-from stepgraph.tools.bench.timing import Timing, enqueue, pause_after_free, time_replays
+from stepgraph.tools.bench.timing import Timing, enqueue, pause_after_free, settle, time_replays
 
 _FILE = Path(__file__).with_name("floor.cu")
 ReadArguments = read_struct(_FILE, "ReadArguments")
@@ -44,12 +44,14 @@ def time_read(memory: sg.Array, size: int, layers: int) -> Timing:
     device, sink = memory.place, sg.empty(1, UINT32, memory.place)
     parts = memory.reshape(-1).view("uint8")[: layers * size].reshape(layers, size)
     per_layer = [parts[layer] for layer in range(layers)]
-    timings = []
+    timings: list[Timing] = []
     for blocks in _BLOCKS_PER_MULTIPROCESSOR if device.is_gpu else [1]:
         with sg.record(device) as graph:
             for part in per_layer:
                 enqueue(read_launch(part, sink, blocks * device.properties.multiprocessors))
         with graph:
+            if not timings:  # the other grids follow the same work
+                settle(graph.replay, device)
             timings.append(time_replays(graph.replay, device, layers))
     return min(timings)
 

@@ -19,7 +19,7 @@ from stepgraph.tools.bench.noise import NOISE
 from stepgraph.tools.bench.problem import Problem
 from stepgraph.tools.bench.reference import TOLERANCES, reference_template, worst_error
 from stepgraph.tools.bench.results import Cell
-from stepgraph.tools.bench.timing import Timing, time_replays
+from stepgraph.tools.bench.timing import Timing, settle, time_replays
 
 COLUMNS = "ours", "chained", "append", "wide", "plan"
 WIDE_LIMITS = {"max_batch": 256, "max_length": 131072}
@@ -47,6 +47,7 @@ def time_graph(
     problem: Problem, graph: sg.Graph, expected: HostArray, *, appends: bool = False
 ) -> Cell:
     """Times a graph of one call a layer, and checks every row that it left in `problem.out`."""
+    settle(graph.replay, problem.device)
     problem.out.fill(math.nan)
     timing = time_replays(graph.replay, problem.device, problem.layers)
     out = problem.out.numpy()
@@ -62,6 +63,7 @@ def time_plan(attention: sg.DecodeAttention, lengths: sg.Array) -> Timing:
         for _ in range(_PLANS_PER_REPLAY):
             attention.update(lengths)
     with graph:
+        settle(graph.replay, lengths.place)
         return time_replays(graph.replay, lengths.place, _PLANS_PER_REPLAY)
 
 
@@ -76,9 +78,9 @@ def _measure(problem: Problem, column: str, expected: HostArray) -> Cell:
             return time_graph(problem, graph, expected, appends=append)
 
 
-def measure_ours(problem: Problem, columns: Iterable[str]) -> dict[str, Cell]:
+def measure_ours(problem: Problem, columns: Iterable[str], expected: HostArray) -> dict[str, Cell]:
     """The "append" column leaves the problem's new tokens in its cache."""
-    expected, cells = problem.expected(), {}
+    cells = {}
     for column in sorted(columns, key=lambda column: column == "append"):
         try:
             cells[column] = _measure(problem, column, expected)

@@ -25,7 +25,7 @@ from stepgraph.tools.bench.peers import PEERS, Call, Peer, Tensors
 from stepgraph.tools.bench.problem import Problem
 from stepgraph.tools.bench.reference import worst_error
 from stepgraph.tools.bench.results import Cell
-from stepgraph.tools.bench.timing import pause_after_free, time_replays
+from stepgraph.tools.bench.timing import pause_after_free, settle, time_replays
 
 # Of the worst head. It is loose, so that a peer which rounds its queries to FP8 still counts.
 TOLERANCE = 0.15
@@ -83,7 +83,7 @@ def _time_call(torch: Any, call: Call, problem: Problem, expected: HostArray) ->
             outs = [call(layer) for layer in range(problem.layers)]
         finally:
             graph.capture_end()
-    torch.cuda.synchronize()
+    settle(graph.replay, problem.device)
     for out in outs:
         out.fill_(math.nan)
     timing = time_replays(graph.replay, problem.device, problem.layers)

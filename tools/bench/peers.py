@@ -149,7 +149,8 @@ class Peer:
 
 
 def _geometry(case: Case) -> object:
-    return case.query_heads, case.kv_heads, case.head_dim, case.kv_dtype, case.window
+    sizes = case.query_heads, case.kv_heads, case.head_dim, case.page_size
+    return *sizes, case.dtype, case.kv_dtype, case.window
 
 
 PEERS = {

@@ -101,6 +101,9 @@ def _draw_sweep(figure: Any, results: Sequence[CaseResult], device: str) -> None
         if not all(map(math.isnan, values)):
             curves.loglog(sizes, values, label=label, ls="" if "marker" in style else "-", **style)
     curves.set(xlabel="MB read by a call", ylabel="µs a call")
+    for axis in curves.xaxis, curves.yaxis:  # the usual labels need the math parser, which is off
+        axis.set_major_formatter("{x:,g}")
+        axis.set_minor_formatter("")
     curves.grid(color=_RULE)
     curves.legend(frameon=False)
 
@@ -113,7 +116,7 @@ def _draw_sweep(figure: Any, results: Sequence[CaseResult], device: str) -> None
     table.imshow(shares, cmap="Blues", vmin=0, vmax=100, aspect="auto")
     table.set_xticks(range(len(lengths)), map(str, lengths), rotation=45)
     table.set_yticks(range(len(batches)), map(str, batches))
-    table.set(xlabel="Tokens a row", ylabel="Rows", title="Speed, as a percentage of the read")
+    table.set(xlabel="Tokens a row", ylabel="Rows", title="% of the read's speed")
 
 
 def draw(report: Report, path: Path) -> None:

@@ -1,6 +1,8 @@
 """A case's data on a device: a cache of shuffled pages for each layer, queries and outputs."""
 
+import contextlib
 import gc
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,12 +29,23 @@ def layers_for(case: Case, device: Device) -> int:
     return min(max(enough, FEWEST_LAYERS), MOST_LAYERS)
 
 
+def cache_bytes(case: Case, layers: int) -> int:
+    pages = sum(rows * ceil_div(tokens, case.page_size) for rows, tokens in case.runs)
+    return layers * pages * case.page_size * case.token_bytes
+
+
 class Arena:
     """Memory that one problem after another uses, because each large free costs a pause."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._memory = sg.empty(0, UINT8, device)
+
+    def reserve(self, cases: Iterable[Case]) -> None:
+        """Grows once, to suit the largest. If that does not fit, the others still may."""
+        sizes = (cache_bytes(case, layers_for(case, self._device)) for case in cases)
+        with contextlib.suppress(MemoryError):
+            self.take(max(sizes, default=0))
 
     def take(self, size: int) -> sg.Array:
         if size > (held := self._memory.nbytes):
@@ -87,7 +100,7 @@ class Problem:
         self.page_counts = -(-self.lengths // case.page_size)
 
         pages = int(self.page_counts.sum())
-        size = self.layers * pages * case.page_size * case.token_bytes
+        size = cache_bytes(case, self.layers)
         self.memory = fill_normal((arena or Arena(place)).take(size).view(geometry.kv_dtype), 0)
         self.table = _shuffled_table(self.page_counts)
         cache = self.memory.reshape(self.layers, 2, pages, -1)

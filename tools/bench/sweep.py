@@ -9,7 +9,7 @@ from stepgraph.tools.bench.cases import Case, runs_of
 from stepgraph.tools.shape import Shape
 
 # Mostly not powers of two, since those hide the cliffs where a batch no longer divides evenly.
-GPU_BATCHES = "1,2,3,5,8,13,17,33,50,67,100,131,200,256"
+GPU_BATCHES = "1,2,3,5,9,17,33,50,67,131,200,256"
 GPU_LENGTHS = "64,100,300,777,1500,3000,7001,15000,33000,70001,128k"
 CPU_BATCHES, CPU_LENGTHS = "1,3,8", "64,100,300,777"
 

@@ -17,6 +17,7 @@ WARM_UPS, REPEATS = 4, 15
 CPU_WARM_UPS, CPU_REPEATS = 1, 5
 # The host's clock also sees other processes, which differ more between runs than within one.
 HOST_NOISE = 0.15
+SETTLE_SECONDS = 0.04
 _FREED_BYTES_PER_SECOND = 4e9
 _LONGEST_PAUSE_SECONDS = 1.0
 
@@ -57,6 +58,20 @@ def time_replays(replay: Callable[[], object], device: Device, calls: int = 1) -
     device.synchronize()
     pairs = itertools.pairwise(ends[WARM_UPS - 1 :])
     return summarise([end.microseconds_since(start) / calls for start, end in pairs])
+
+
+def settle(replay: Callable[[], object], device: Device) -> None:
+    """Runs a contender untimed, so that its time does not depend on what the GPU did before it.
+
+    Four warm-up replays can be over in a millisecond, sooner than the effects of an allocation,
+    a free or the float64 reference.
+    """
+    if device.is_gpu:
+        device.synchronize()
+        end = time.perf_counter() + SETTLE_SECONDS
+        while time.perf_counter() < end:
+            replay()
+            device.synchronize()
 
 
 def pause_after_free(device: Device, size: int) -> None:

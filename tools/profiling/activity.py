@@ -72,7 +72,10 @@ class Tracer:
     ) -> tuple[HostArray, HostArray]:
         """Starts and ends as [replay, node]. `executable` ran that often, one at a time."""
         self._cupti.activity_flush_all(_FORCED_FLUSH)
-        owner = int(self._cupti.get_graph_exec_id(int(executable)))
+        owners = {each // _PLACES for each in self._spans}
+        if len(owners) != 1:  # `before` or another thread ran a graph too
+            owners = {int(self._cupti.get_graph_exec_id(int(executable)))}
+        (owner,) = owners
         ids = [int(self._cupti.get_graph_node_id(node)) for node in nodes]
         found = [
             self._spans.get(owner * _PLACES + each % _PLACES) or self._spans.get(each, [])
