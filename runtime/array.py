@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import EllipsisType
 from typing import Any
 
@@ -37,6 +37,9 @@ class Array(Strided):
         if not self.shape:
             raise TypeError("an array with no axes has no length")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator["Array"]:
+        return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
         raise TypeError("an Array has no truth value: read it with numpy()")
@@ -84,7 +87,7 @@ class Array(Strided):
         """
         check_writable(self, "the array")
         if isinstance(source, list | tuple):
-            source = np.array(source, self.dtype)
+            source = _from_python(source, "source", self.dtype)
         origin = view(source, "source")
         if origin.dtype != self.dtype:
             raise TypeError(f"source has dtype {origin.dtype}, but the array has {self.dtype}")
@@ -167,6 +170,13 @@ class Array(Strided):
         }
 
 
+def _from_python(values: Any, name: str, dtype: DType | None = None) -> HostArray:
+    try:
+        return np.array(values, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{name} cannot be made an array: {error}") from None
+
+
 def _wait_for(device: Device) -> None:
     if active.recorder is not None:
         raise RuntimeError("a GPU array cannot be read while recording: nothing has run yet")
@@ -205,7 +215,7 @@ def zeros(shape: int | Sequence[int], dtype: Any = "float32", device: object = "
 def asarray(x: Any, device: object = None) -> Array:
     """A view of any library's array if it is on `device` (or none is given), else a dense copy."""
     if isinstance(x, list | tuple | numbers.Number | np.generic):
-        x = np.array(x)
+        x = _from_python(x, "x")
     array = x if isinstance(x, Array) else Array.of(view(x, "x"))
     place = array.place if device is None else get_device(device)
     if place is array.place:

@@ -77,8 +77,17 @@ def copy_launch(target: Strided, source: Strided) -> Launch:
 
 
 def _pattern(dtype: DType, value: Any) -> int:
-    if isinstance(value, str | bytes) or np.ndim(value) or value is None:
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        value = value.item()
+    if not isinstance(value, int | float):
         raise TypeError(f"value must be a number, got {value!r}")
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if not limits.min <= value <= limits.max or value % 1:
+            raise ValueError(
+                f"value must be an integer from {limits.min} to {limits.max} for {dtype}, "
+                f"got {value}"
+            )
     return int(np.full(8 // dtype.itemsize, np.array(value, dtype)).view(np.int64)[0])
 
 

@@ -1,5 +1,7 @@
 """Owned memory, freed when its object is collected."""
 
+import sys
+
 import numpy as np
 
 from stepgraph.runtime.device import Device
@@ -23,20 +25,24 @@ class Buffer:
     pointer: int
 
     def __init__(self, device: Device, size: int, *, pinned: bool = False) -> None:
-        size = max(size, 1)
+        try:
+            self._allocate(device, max(size, 1), pinned)
+        except MemoryError:
+            kind = "pinned host memory" if pinned else f"memory on {device}"
+            raise MemoryError(f"could not allocate {size:,} bytes of {kind}") from None
+
+    def _allocate(self, device: Device, size: int, pinned: bool) -> None:
+        if size + ALIGNMENT > sys.maxsize:
+            raise MemoryError
         if not device.is_gpu:
             self._host = np.empty(size + ALIGNMENT, np.uint8)
             self.pointer = round_up(self._host.ctypes.data, ALIGNMENT)
             return
         release_finished()
-        try:
-            with device.outside_capture():
-                if pinned:
-                    self.pointer = int(check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
-                else:
-                    self.pointer = int(check(cu.cuMemAlloc(size)))
-        except MemoryError:
-            kind = "pinned host memory" if pinned else f"memory on {device}"
-            raise MemoryError(f"could not allocate {size:,} bytes of {kind}") from None
+        with device.outside_capture():
+            if pinned:
+                self.pointer = int(check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+            else:
+                self.pointer = int(check(cu.cuMemAlloc(size)))
         # Both wait for the GPU, so no kernel in flight loses its memory.
         device.release_with(self, cu.cuMemFreeHost if pinned else cu.cuMemFree, self.pointer)

@@ -68,9 +68,14 @@ def _view_tensor(tensor: Any, name: str) -> Strided:
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on {tensor.device}, neither the CPU nor a CUDA GPU")
     place = gpu(tensor.get_device()) if tensor.is_cuda else CPU
-    strides = tuple([step * dtype.itemsize for step in tensor.stride()])
-    # The storage, not the tensor: `tensor.data = ...` must not free what a graph points to.
-    owner = tensor.untyped_storage()
+    if tensor.is_neg():
+        raise ValueError(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
+    try:
+        strides = tuple([step * dtype.itemsize for step in tensor.stride()])
+        # The storage, not the tensor: `tensor.data = ...` must not free what a graph points to.
+        owner = tensor.untyped_storage()
+    except RuntimeError as error:
+        raise TypeError(f"{name} must be a plain strided tensor: {error}") from None
     return Strided(place, tensor.data_ptr(), tuple(tensor.shape), strides, dtype, owner, TORCH)
 
 
