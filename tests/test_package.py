@@ -1,0 +1,140 @@
+"""The package as a whole: what importing does, which way imports go, the wheel and the README."""
+
+import ast
+import configparser
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from commands import python
+
+ROOT = Path(__file__).resolve().parents[1]
+LAYERS = ("runtime", "kernels", "graphs", "tools")  # each may import those before it
+FOLDERS = (*LAYERS, "stepgraph")
+
+WATCHED_IMPORT = """
+import sys
+from cuda.bindings import driver, nvrtc
+
+touched = []
+for module, prefix in ((driver, "cu"), (nvrtc, "nvrtc")):
+    for name, value in list(vars(module).items()):
+        if name.startswith(prefix) and callable(value) and not isinstance(value, type):
+            setattr(module, name, lambda *_, name=name: touched.append(name))
+driver.cuInit(0)  # shows that the watch works
+
+import stepgraph
+
+unwanted = "torch", "cupy", "jax", "cutlass_library", "typer", "matplotlib", "stepgraph.tools"
+touched += [name for name in unwanted if name in sys.modules]
+touched += {line.split()[-1] for line in open("/proc/self/maps") if "/libcuda.so" in line}
+print(touched)
+"""
+
+
+def files_of(folder):
+    """The files of a top-level folder. The links in stepgraph/ are not followed."""
+    for parent, _, names in os.walk(ROOT / folder):
+        if "__pycache__" not in parent:
+            yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def run(folder, *arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_importing_touches_no_gpu_and_loads_no_large_library(device):
+    """With `device`, so that it also runs where there is a driver to load."""
+    assert python(WATCHED_IMPORT).out == "['cuInit']\n"
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_imports_go_one_way(layer):
+    """The public names count as the top, so only tools/ may use them."""
+    allowed = tuple(f"stepgraph.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
+    ours = [
+        (path.name, name)
+        for path in files_of(layer)
+        if path.suffix == ".py"
+        for name in imports_of(path)
+        if name.partition(".")[0] in FOLDERS
+    ]
+    assert ours
+    assert [each for each in ours if not each[1].startswith(allowed)] == []
+
+
+def test_the_checkout_does_not_shadow_another_package_called_kernels(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/__init__.py").write_text("print('theirs')")
+    assert run(ROOT, "-c", "import kernels", PYTHONPATH=str(tmp_path)) == "theirs\n"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The wheel, unpacked. It is built offline, and from a copy since building leaves files."""
+    pytest.importorskip("setuptools", minversion="70.1")  # the first to need no `wheel`
+    source, unpacked = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    run(source, "-c", "from setuptools import build_meta; build_meta.build_wheel('dist')")
+    (wheel,) = source.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(unpacked)
+    return unpacked
+
+
+def test_the_wheel_holds_every_file_under_one_name(site):
+    expected = {path.relative_to(ROOT) for path in files_of("stepgraph")}
+    expected |= {"stepgraph" / path.relative_to(ROOT) for x in LAYERS for path in files_of(x)}
+    held = {path.relative_to(site) for path in site.rglob("*") if path.is_file()}
+    assert {path for path in held if not path.parts[0].endswith(".dist-info")} == expected
+
+
+def test_the_demo_runs_from_the_wheel(site, tmp_path, device):
+    scripts = configparser.ConfigParser()
+    scripts.read(site.glob("*.dist-info/entry_points.txt"))
+    module, function = scripts["console_scripts"]["stepgraph"].split(":")
+    code = f"""
+import sys, {module}
+try:
+    {module}.{function}()
+finally:
+    ours = [module for name, module in sys.modules.items() if name.startswith("stepgraph")]
+    files = [module.__file__ for module in ours if getattr(module, "__file__", None)]
+    assert all(file.startswith({str(site)!r}) for file in files), files
+"""
+    demo = "demo", "--device", device, "--steps", "3"
+    printed = run(tmp_path, "-B", "-c", code, *demo, PYTHONPATH=str(site))
+    assert re.search(r"^Check +passed", printed, re.MULTILINE)
+
+
+def test_the_readmes_example_prints_what_it_says(device):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    result, used = python(example + "print(device)", **hidden).out.splitlines()
+    assert used == device
+    assert example.endswith(f": {result}\n")
