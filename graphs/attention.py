@@ -11,7 +11,7 @@ from stepgraph.graphs.step import checked_step
 from stepgraph.graphs.updater import Updater
 from stepgraph.kernels.attend import merge_template, split_template
 from stepgraph.kernels.geometry import make_geometry
-from stepgraph.kernels.plan import PLAN, STORE_TABLE, StepState
+from stepgraph.kernels.plan import PLAN, StepState
 from stepgraph.kernels.schedule import Schedule, make_schedule
 from stepgraph.runtime.array import Array, clear_now, result_like
 from stepgraph.runtime.copy import copy_template
@@ -50,7 +50,7 @@ def workspace_size(*, device: object = "cuda", **shape: Any) -> int:
 def step_templates(schedule: Schedule) -> list[Template]:
     """The kernels that a `DecodeAttention` loads when it is made."""
     attend = [split_template(schedule), merge_template(schedule.geometry.dtype)]
-    return [*attend, PLAN, STORE_TABLE, copy_template(16)]
+    return [*attend, PLAN, copy_template(16)]
 
 
 def checked_workspace(workspace: Any, size: int, device: Device) -> Strided:

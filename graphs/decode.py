@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from stepgraph.graphs.attention import checked_workspace
-from stepgraph.graphs.checks import checked, checked_cache, on_device
+from stepgraph.graphs.checks import checked, checked_cache
 from stepgraph.graphs.layer import checked_layer, enqueue_layer
 from stepgraph.graphs.step import Step, check_limits, checked_step
 from stepgraph.kernels.geometry import MAX_LENGTH, Geometry, make_geometry
 from stepgraph.kernels.operands import FLOAT_DTYPES
-from stepgraph.kernels.plan import StepState, plan_launch, table_launch
+from stepgraph.kernels.plan import StepState
 from stepgraph.kernels.schedule import make_schedule
 from stepgraph.runtime.array import result_like
 from stepgraph.runtime.dtypes import FLOAT32, INT64, UINT8, get_dtype
@@ -125,9 +125,9 @@ def decode(
         workspace = checked_workspace(workspace, schedule.workspace_bytes, device)
 
     with Queue(device, stream, library_of((*layer.arrays, *step))) as queue:
-        table = on_device(queue, step.table, "block_table")
-        ends = on_device(queue, step.lengths, "lengths")
-        counts = None if step.counts is None else on_device(queue, step.counts, "query_counts")
+        # The plan writes all of the state that is read, so it need not start as zeros.
+        state = StepState(schedule, queue.scratch((StepState.size(schedule),), UINT8))
+        plan = step.launch(queue, state)
         if out is None:
             out = result_like(q, queries, layer.out_shape, queries.dtype, queue)
             layer.out = view(out, "out")
@@ -136,8 +136,6 @@ def decode(
             layer.lse = view(lse, "lse")
         if workspace is None:
             workspace = queue.scratch((schedule.workspace_bytes,), UINT8)
-        # The two launches write all of the state that is read, so it need not start as zeros.
-        state = StepState(schedule, queue.scratch((StepState.size(schedule),), UINT8))
-        queue.submit(table_launch(state, table), plan_launch(state, ends, counts))
+        queue.submit(plan)
         enqueue_layer(queue, state, workspace, layer)
     return (out, lse) if return_lse else out

@@ -1,14 +1,16 @@
-"""A ring of pinned host memory, from which kernels read a step's host arguments in place.
+"""A ring of pinned host memory, from which the plan kernel reads large host arguments in place.
 
-Positions count bytes from the first message on and never wrap. The kernel that ends a message
+Positions count bytes from the first message on and never wrap. The kernel that reads a message
 writes that message's position to `progress`, which frees all before it with no driver call.
 """
 
 import time
 
+import numpy as np
+
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import check, cu
-from stepgraph.runtime.dtypes import INT32, INT64
+from stepgraph.runtime.dtypes import INT64, UINT8, HostArray
 from stepgraph.runtime.memory import Buffer, round_up
 from stepgraph.runtime.strided import numpy_at
 
@@ -25,27 +27,32 @@ class Ring:
         largest = round_up(largest_message, 8)
         roomy = min((STEPS_AHEAD + _SPARE_MESSAGES) * largest, BYTES_AHEAD + 2 * largest)
         self.capacity = max(roomy, _SPARE_MESSAGES * largest)
-        self.buffer = Buffer(device, _HEADER_BYTES + self.capacity, pinned=True)
-        self.progress = self.buffer.pointer
-        self.pointer = self.buffer.pointer + _HEADER_BYTES
-        self.words = numpy_at(self.pointer, (self.capacity // 4,), INT32, owner=self.buffer)
-        self._progress = numpy_at(self.progress, (1,), INT64, owner=self.buffer)
-        self._progress[0] = self._freed = self._head = 0
+        self._buffer = buffer = Buffer(device, _HEADER_BYTES + self.capacity, pinned=True)
+        self.progress = buffer.pointer
+        self._pointer = buffer.pointer + _HEADER_BYTES
+        self._bytes = numpy_at(self._pointer, (self.capacity,), UINT8, owner=buffer)
+        self._progress = numpy_at(self.progress, (1,), INT64, owner=buffer)
+        self._progress[0] = self._freed = 0
+        # The message being written. Set `start` to `end` once its kernel is enqueued, and `end` to
+        # `start` before the next, which drops what an interrupted step wrote.
+        self.start = self.end = 0
 
-    def reserve(self, size: int, stream: int) -> int:
-        """The position of `size` adjacent free bytes. Waits if the device is too far behind."""
-        position = self._head
-        if position % self.capacity + size > self.capacity:
-            position = round_up(position, self.capacity)
-        if position + size - self._freed > self.capacity:
-            while position + size - int(self._progress[0]) > self.capacity:
-                status = cu.cuStreamQuery(stream)
-                if status[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
-                    check(status)  # a GPU that has failed would never catch up
-                time.sleep(20e-6)
-            self._freed = int(self._progress[0])
-        return position
+    def write(self, array: HostArray, stream: int) -> int:
+        """Adds a dense copy to the message and returns its address. Waits if the ring is full."""
+        position, size, capacity = self.end, array.nbytes, self.capacity
+        if position % capacity + size > capacity:
+            position = round_up(position, capacity)
+        if position + size - self._freed > capacity:
+            self._wait(position + size - capacity, stream)
+        self.end = position + size + -size % 8
+        offset = position % capacity
+        np.ndarray(array.shape, array.dtype, self._bytes, offset)[...] = array
+        return self._pointer + offset
 
-    def commit(self, position: int, size: int) -> None:
-        """Call once the kernels that read the message are enqueued."""
-        self._head = position + size + -size % 8
+    def _wait(self, position: int, stream: int) -> None:
+        while self._progress.item() < position:
+            status = cu.cuStreamQuery(stream)
+            if status[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
+                check(status)  # a GPU that has failed would never catch up
+            time.sleep(20e-6)
+        self._freed = self._progress.item()

@@ -4,9 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgraph.graphs.checks import Indices, check_range, checked_indices
+from stepgraph.graphs.checks import Indices, check_range, checked_indices, on_device
 from stepgraph.kernels.geometry import Geometry
+from stepgraph.kernels.plan import StepState, plan_launch
 from stepgraph.runtime.device import Device
+from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.queue import Queue
 
 
 class Step(NamedTuple):
@@ -14,10 +17,12 @@ class Step(NamedTuple):
     table: Indices | None
     counts: Indices | None
 
-    def on_host(self) -> list[str]:
-        """The names of the arguments that are on the host."""
-        names = "lengths", "block_table", "query_counts"
-        return [name for name, each in zip(names, self, strict=True) if type(each) is np.ndarray]
+    def launch(self, queue: Queue, state: StepState) -> Launch:
+        """Plans from copies on the device. In a capture, arrays on the host are refused."""
+        lengths = on_device(queue, self.lengths, "lengths")
+        table = None if self.table is None else on_device(queue, self.table, "block_table")
+        counts = None if self.counts is None else on_device(queue, self.counts, "query_counts")
+        return plan_launch(state, lengths, counts, table)
 
 
 def checked_step(device: Device, lengths: Any, table: Any, counts: Any) -> Step:

@@ -5,17 +5,6 @@
 // kernel at once: that one must wait before it reads what either of them writes.
 #pragma once
 
-#ifdef TRACE
-#define STAMP(i)                                                                                \
-  if (threadIdx.x == 0) {                                                                       \
-    long long t;                                                                                \
-    asm volatile("mov.u64 %0,%globaltimer;" : "=l"(t)::"memory");                               \
-    ((long long*)                                                                               \
-         args.partials.values)[(1 << 20) + (blockIdx.y * gridDim.x + blockIdx.x) * 16 + i] = t; \
-  }
-#else
-#define STAMP(i)
-#endif
 namespace stepgraph {
 
 // Waits until the previous kernel has ended and its writes are visible. Behind an ordinary edge

@@ -46,6 +46,7 @@ class Loader {
     }
     if (run.first < run.end) {
       const unsigned first_page = page_of(0);
+      stage = per_lane(stage);
       copy<Keys>(stage, keys, args.k_pages, first_page);
       copy<Vals>(stage + Keys::kBytes, values, args.v_pages, first_page);
       run.first += place.kTileStep;

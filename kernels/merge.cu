@@ -6,9 +6,6 @@
 #include "plan.cuh"
 #include "softmax.cuh"
 
-#ifndef MINB
-#define MINB 4
-#endif
 namespace stepgraph {
 
 struct MergeArguments {
@@ -77,9 +74,7 @@ void run(const MergeArguments& args, const MergeTask& task, int query, int first
   const float4* values = args.partials.values + 1ll * first_state * args.columns + column;
   const long long value_step = 1ll * step * args.columns;
   const int stop = bad || column >= args.columns ? 0 : task.parts;
-  STAMP(9);
   wait_for_previous();
-  STAMP(10);
 
   State state;
 #pragma unroll 1
@@ -102,12 +97,12 @@ void run(const MergeArguments& args, const MergeTask& task, int query, int first
   if (first_part == 0 && stop) destination.finish(state, sink, args.results);
 }
 
+// The register limit lets a block wait on a multiprocessor beside the split blocks.
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, MINB)
+__global__ void __launch_bounds__(Config::kThreads, 4)
     merge(const __grid_constant__ MergeArguments args) {
   using Out = typename Config::Out;
   const Plan& plan = args.plan;
-  STAMP(8);
   release_next();
   const int passes = ceil_div(args.columns, 32);
   const int per_task = args.query_tokens * args.query_heads * passes;
@@ -129,7 +124,6 @@ __global__ void __launch_bounds__(Config::kThreads, MINB)
     task = following;
   }
   wait_for_previous();
-  STAMP(11);
 }
 
 }  // namespace stepgraph

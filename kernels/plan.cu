@@ -1,15 +1,15 @@
 // Plans a step from its lengths. Grid: 1 + up to max_batch blocks.
 //
 // Block 0 lays the rows end to end on a line, each costing its visible tiles plus `row_cost`, and
-// gives every group of split blocks an equal share of that line. The other blocks take a row each
-// and find the highest page that it reads.
-#include "plan.cuh"
+// gives every group of split blocks an equal share of that line. The other blocks take a row each:
+// they store what changed in its table, and find the highest page that it reads.
+#include "table.cuh"
 
 namespace stepgraph {
 
 struct PlanArguments {
   Plan plan;
-  Values lengths;
+  Values lengths;  // null: they are in `few_lengths`
   Values counts;
   long long* progress;  // host memory that learns of this kernel's start, or null
   long long position;   // what it learns
@@ -23,6 +23,8 @@ struct PlanArguments {
   int least_share;  // in tiles
   int partition;    // the least tokens in a part; 0 cuts rows wherever a share ends
   int most_parts;   // with `partition`: parts grow to stay within this count
+  int few_lengths[256];
+  TableChange table;
 };
 
 struct Row {
@@ -37,8 +39,10 @@ struct Row {
 
 inline Row read_row(const PlanArguments& args, int row) {
   if (row >= args.rows) return {};
-  const long long length = load_index(args.lengths, row), count = load_index(args.counts, row);
-  const int* table = args.plan.table_shape;
+  Values lengths = args.lengths;
+  if (!lengths.data) lengths.data = reinterpret_cast<const char*>(args.few_lengths);
+  const long long length = load_index(lengths, row), count = load_index(args.counts, row);
+  const int* table = args.table.given ? &args.table.rows : args.plan.table_shape;
   const long long room =
       row < table[0] ? min(1ll * table[1] * args.page_size, 1ll * args.max_length) : 0;
   if (length < 0 || length > room || count < 0 || count > args.query_tokens) return {0, 0, 0, true};
@@ -129,7 +133,7 @@ void deal(const PlanArguments& args) {
   for (int row = thread + kThreads; row < args.rows; row += kThreads) {
     cost += cost_of(args, read_row(args, row));
   }
-  scan<kThreads>(cost, total);
+  const long long own_start = scan<kThreads>(cost, total);
   // A row's fixed cost follows its tiles, and the last row's delays nothing.
   const long long share =
       max((total - args.row_cost - 1) / args.groups + 1, 1ll * args.least_share);
@@ -138,7 +142,8 @@ void deal(const PlanArguments& args) {
   int segments = 0;
   for (int base = 0; base < args.rows; base += kThreads) {
     const Row row = base ? read_row(args, base + thread) : own;
-    const long long start = scan<kThreads>(cost_of(args, row), position);
+    const long long start =
+        args.rows <= kThreads ? own_start : scan<kThreads>(cost_of(args, row), position);
     const int parts = !row.length      ? 0
                       : args.partition ? fixed_parts(args, row)
                                        : (start + row.tiles() - 1) / share - start / share + 1;
@@ -177,17 +182,19 @@ void deal(const PlanArguments& args) {
 }
 
 template <int kThreads>
-void find_pages_needed(const PlanArguments& args) {
+void prepare_rows(const PlanArguments& args) {
+  constexpr int kLeader = kThreads - 1;  // the least likely to have table entries to store
   __shared__ Row row;
   __shared__ unsigned needed;
   const Plan& plan = args.plan;
   for (int index = blockIdx.x - 1; index < plan.max_batch; index += gridDim.x - 1) {
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == kLeader) {
       row = read_row(args, index);
       needed = 0;
     }
+    unsigned* pages = plan.table + 1ll * index * plan.columns;
+    store_row<kThreads>(args.table, index, pages);
     __syncthreads();
-    const unsigned* pages = plan.table + 1ll * index * plan.columns;
     const int stop = ceil_div(row.length, args.page_size);
     unsigned highest = 0;
 #pragma unroll 8
@@ -197,7 +204,7 @@ void find_pages_needed(const PlanArguments& args) {
     highest = __reduce_max_sync(kAllLanes, highest);
     if (threadIdx.x % 32 == 0) atomicMax(&needed, highest);
     __syncthreads();
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == kLeader) {
       plan.pages_needed[index] = row.bad ? kBadRow : needed;
       if (row.bad) plan.errors[index] = 1;
     }
@@ -208,8 +215,14 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kThreads)
     plan(const __grid_constant__ PlanArguments args) {
   if (blockIdx.x == 0) return deal<Config::kThreads, Config::kMostGroups>(args);
-  if (args.progress && blockIdx.x == 1 && threadIdx.x == 32) *args.progress = args.position;
-  find_pages_needed<Config::kThreads>(args);
+  if (blockIdx.x == 1 && threadIdx.x == 0) {
+    if (args.progress) *args.progress = args.position;
+    if (args.table.given) {
+      args.plan.table_shape[0] = args.table.rows;
+      args.plan.table_shape[1] = args.table.width;
+    }
+  }
+  prepare_rows<Config::kThreads>(args);
 }
 
 }  // namespace stepgraph

@@ -53,10 +53,7 @@ inline bool is_bad(unsigned pages_needed, int row, int page_count, int batch) {
 }
 
 // A merging lane loads this many parts at once.
-#ifndef PPL
-#define PPL 4
-#endif
-constexpr int kPartsPerLane = PPL;
+constexpr int kPartsPerLane = 4;
 
 // Lanes that share a row's parts. It depends on `parts` alone, and so does the order of the sum.
 inline int merge_lanes(int parts) {

@@ -1,6 +1,7 @@
-"""The step's state on the device, and the launches that fill it: plan.cu and table.cu."""
+"""The step's state on the device, and the launch that fills it: plan.cu."""
 
 import ctypes
+from typing import Any
 
 from stepgraph.kernels.operands import FOLDER, KINDS, Values, values_of
 from stepgraph.kernels.schedule import MOST_GROUPS, Schedule
@@ -8,12 +9,12 @@ from stepgraph.kernels.structs import MergeTask, Plan, Segment, Share
 from stepgraph.kernels.twins import plan as twin
 from stepgraph.runtime.dtypes import INT32
 from stepgraph.runtime.launch import Launch, Template
-from stepgraph.runtime.memory import ceil_div, round_up
+from stepgraph.runtime.memory import round_up
 from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.structs import read_struct
 
-PlanArguments = read_struct(FOLDER / "plan.cu", "PlanArguments", Plan, Values)
-TableArguments = read_struct(FOLDER / "table.cu", "TableArguments", Plan, Values)
+TableChange = read_struct(FOLDER / "table.cuh", "TableChange", Values)
+PlanArguments = read_struct(FOLDER / "plan.cu", "PlanArguments", Plan, Values, TableChange)
 
 _THREADS = 256
 _MOST_ROW_BLOCKS = 1024
@@ -24,7 +25,6 @@ PLAN = Template(
     twin.plan,
     {"kThreads": _THREADS, "kMostGroups": MOST_GROUPS},
 )
-STORE_TABLE = Template(FOLDER / "table.cu", "store_table", TableArguments, twin.store_table)
 
 
 def _section_bytes(schedule: Schedule) -> dict[str, int]:
@@ -68,7 +68,20 @@ class StepState:
         return Strided.dense(self.memory.place, pointer, shape, INT32, self.memory)
 
 
-def plan_launch(state: StepState, lengths: Strided, counts: Strided | None) -> Launch:
+def whole_table(table: Strided, columns: int) -> Any:
+    """The TableChange that copies `table`, as far as the state's `columns`."""
+    return TableChange(
+        given=1,
+        rows=table.shape[0],
+        width=min(table.shape[1], columns),
+        whole=Values(table.pointer, table.strides[1], KINDS.index(table.dtype)),
+        row_stride=table.strides[0],
+    )
+
+
+def plan_launch(
+    state: StepState, lengths: Strided, counts: Strided | None, table: Strided | None = None
+) -> Launch:
     schedule, geometry = state.schedule, state.schedule.geometry
     args = PlanArguments(
         plan=state.plan,
@@ -85,24 +98,8 @@ def plan_launch(state: StepState, lengths: Strided, counts: Strided | None) -> L
         partition=schedule.partition,
         most_parts=schedule.most_parts,
     )
+    if table is not None:
+        args.table = whole_table(table, geometry.table_columns)
     grid = 1 + min(geometry.max_batch, _MOST_ROW_BLOCKS), 1
-    return Launch(PLAN, state.memory.place, grid, _THREADS, args, (state.memory, lengths, counts))
-
-
-def table_grid(count: int) -> tuple[int, int]:
-    return max(1, ceil_div(count, _THREADS)), 1
-
-
-def table_launch(state: StepState, table: Strided) -> Launch:
-    """Copies a whole table. Columns past `max_length` are left out."""
-    rows, width = table.shape[0], min(table.shape[1], state.plan.columns)
-    args = TableArguments(
-        plan=state.plan,
-        entries=Values(table.pointer, table.strides[1], KINDS.index(table.dtype)),
-        row_stride=table.strides[0],
-        count=rows * width,
-        rows=rows,
-        width=width,
-    )
-    grid = table_grid(args.count)
-    return Launch(STORE_TABLE, state.memory.place, grid, _THREADS, args, (state.memory, table))
+    keep = state.memory, lengths, counts, table
+    return Launch(PLAN, state.memory.place, grid, _THREADS, args, keep)

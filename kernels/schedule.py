@@ -15,7 +15,6 @@ from stepgraph.runtime.memory import ceil_div, round_up
 TILE_TOKENS = 16
 MOST_GROUPS = 512
 MOST_WARPS = 8  # per multiprocessor
-PAIRS = 1
 RING_BYTES = 64 << 10  # in flight per multiprocessor, at least. More only adds latency
 FRAGMENT_REGISTERS = 100  # per thread, for queries and sums
 ROW_COST_BYTES = 64 << 10  # a block could have read this much in the time that a short row takes
@@ -112,7 +111,7 @@ def _choose_tiling(geometry: Geometry, properties: Properties) -> Tiling:
     if single is None:
         raise ValueError(f"heads of this size do not fit in the shared memory of {properties.name}")
     # With one KV head, two would cut a long row into twice the parts, which slows the merge more.
-    if pair is None or geometry.kv_heads == 1 or not PAIRS:
+    if pair is None or geometry.kv_heads == 1:
         return single
     whole = 2 * pair.warps == MOST_WARPS and pair.block_queries == single.block_queries
     return pair if whole else single

@@ -122,11 +122,9 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
   const Place<S> place;
   auto& ring = shared.rings[place.team];
 
-  STAMP(0);
   if (!args.chained) wait_then_release();
   const Share share = args.plan.shares[blockIdx.y];
   if (!share.first.end) return wait_then_release();
-  STAMP(1);
 
   // The queries go first where they can, so as not to queue behind the pages. In a chain they may
   // not be written yet, while the pages can already be read.
@@ -147,7 +145,6 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
   const float k_scale = kScaled ? load_number(args.k_scale, place.kv_head) : 1;
   const float v_scale = kScaled ? load_number(args.v_scale, place.kv_head) : 1;
   if (!args.chained) fill_ring();
-  STAMP(2);
   if (threadIdx.x < S::kBlockQueries) {
     shared.sinks[threadIdx.x] =
         load_sink(args.results, place.head_of(place.block_query + threadIdx.x));
@@ -167,14 +164,12 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
     }
     const int first_new = args.new_k.data ? segment.length - segment.count : kLargestInt;
     Running<S> running;
-    STAMP(3);
 
     for (int first = place.first_tile(segment.begin); first < segment.end;
          first += place.kTileStep) {
       char* const tile = ring[stage];
       cute::cp_async_wait<S::kStages - 1>();
       place.sync_team();
-      STAMP(4);
       if (good) {
         if (first + kTileTokens > first_new) inputs.insert_new_tokens(segment, first, tile);
         typename Fragments<S>::Scores scores;
@@ -188,13 +183,10 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
       loader.load(tile);
       stage = stage + 1 < S::kStages ? stage + 1 : 0;
     }
-    STAMP(5);
 
     running.store(shared, place, products);
     __syncthreads();
-    STAMP(6);
     if (good) combine(args, place, segment, shared, v_scale);
-    STAMP(7);
     if (!more) return;
     segment = segments[next];
     if (!Inputs<S>::kFew) inputs.fetch(segment);

@@ -22,6 +22,14 @@ inline void copy_chunk(char* target, const char* source, bool wanted) {
       "l"(source), "r"(int(wanted)), "l"(policy));
 }
 
+// The same address, which the compiler no longer knows to be equal in all lanes. Targets of
+// copy_chunk must pass through here: for a hinted copy whose target has such a part, NVRTC 13.0
+// emits an illegal instruction on sm_90.
+inline char* per_lane(char* shared) {
+  const unsigned address = cute::cast_smem_ptr_to_uint(shared) ^ threadIdx.y;  // always 0
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 // Tokens [begin, end) of a tile belong to the segment.
 struct Wanted {
   int begin, end;

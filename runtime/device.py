@@ -178,10 +178,9 @@ def get_device(device: object) -> Device:
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if not match:
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {device!r}')
-    if match[1] or missing_gpu_reason():
+    if match[1] or missing_gpu_reason() or not int(check(cu.cuCtxGetCurrent())):
         return gpu(int(match[1] or 0))
-    status, current = cu.cuCtxGetDevice()
-    return gpu(0 if status else int(current))
+    return gpu(int(check(cu.cuCtxGetDevice())))
 
 
 def synchronize(device: object = None) -> None:

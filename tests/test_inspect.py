@@ -23,7 +23,7 @@ def split_of(shape, layout=PageLayout.ROWS, tree=False):
 def test_reports_what_the_compiler_did_and_writes_ptx(tmp_path):
     text = output("inspect", "--arch", "sm_90", "--ptx", tmp_path / "ptx")
     rows = {words[1]: words for line in text.splitlines() if "sm_90a" in (words := line.split())}
-    assert set(rows) == {"store_table", "plan", "split", "merge"}
+    assert set(rows) == {"plan", "split", "merge"}
     split = split_of(Shape())
     binary = compile_source(split.template.source(), "sm_90a")
     shared = split.template.shared_bytes + binary.static_shared_bytes

@@ -5,7 +5,7 @@ import pytest
 from stepgraph.kernels.attend import merge_template, split_template
 from stepgraph.kernels.cache import Layout
 from stepgraph.kernels.geometry import make_geometry
-from stepgraph.kernels.plan import PLAN, STORE_TABLE
+from stepgraph.kernels.plan import PLAN
 from stepgraph.kernels.schedule import make_schedule
 from stepgraph.kernels.slots import CHUNK, slots_template
 from stepgraph.kernels.states import MERGE_STATES
@@ -31,7 +31,6 @@ SPLITS = {
 }
 OTHERS = {
     "plan": PLAN,
-    "table": STORE_TABLE,
     "merge-bf16": merge_template(BFLOAT16),
     "merge-float32": merge_template(FLOAT32),
     "append-fp8": slots_template(BFLOAT16, FLOAT8, False),

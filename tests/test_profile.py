@@ -120,8 +120,7 @@ def test_bytes_of_the_small_kernels(device):
     found = sg.profile(graph, replays=1, cold=False)
     assert not found.cold
     assert {node.name: node.bytes for node in found.nodes[:-2]} == {
-        "store_table": 96 * (8 + 4),
-        "plan": 3 * 4 + (3 + 1) * 4,
+        "plan": 3 * 4 + 96 * (8 + 4) + (3 + 1) * 4,
         "copy": 64 * 4,
         "copy#2": 2 * 8 * 4,
         "move_slots": 2 * 2 * TOKEN_BYTES,

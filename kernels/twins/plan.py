@@ -1,4 +1,4 @@
-"""plan.cu and table.cu."""
+"""plan.cu and table.cuh."""
 
 import ctypes
 from collections.abc import Iterator
@@ -41,17 +41,18 @@ def segments_of(plan: Any, group: int) -> Iterator[Any]:
         yield from items_at(plan.segments, Segment)[share.next : share.stop]
 
 
-def store_table(args: Any) -> None:
-    numpy_at(args.plan.table_shape, (2,), INT32)[:] = args.rows, args.width
-    entries = args.entries
-    if args.positions:
-        where: Any = np.divmod(numpy_at(args.positions, (args.count,), INT32), args.width)
-        pages = read_values(entries, args.count, INT64)
+def _store_table(plan: Any, change: Any) -> None:
+    shape = numpy_at(plan.table_shape, (2,), INT32)[:] = change.rows, change.width
+    whole, count = change.whole, change.count
+    if whole.data:
+        where: Any = np.s_[: change.rows, : change.width]
+        strides = change.row_stride, whole.stride
+        pages = numpy_at(whole.data, shape, KINDS[whole.kind], strides).astype(INT64)
     else:
-        where = np.s_[: args.rows, : args.width]
-        shape, strides = (args.rows, args.width), (args.row_stride, entries.stride)
-        pages = numpy_at(entries.data, shape, KINDS[entries.kind], strides).astype(INT64)
-    table_of(args.plan)[where] = np.where((pages < 0) | (pages > LARGEST_INT), LARGEST_INT, pages)
+        listed = change.listed or ctypes.addressof(change.few)
+        positions, pages = numpy_at(listed, (2, count), INT64)
+        where = np.divmod(positions, change.width)
+    table_of(plan)[where] = np.where((pages < 0) | (pages > LARGEST_INT), LARGEST_INT, pages)
 
 
 class _Row(NamedTuple):
@@ -73,7 +74,10 @@ def _live_rows(args: Any) -> list[_Row]:
     """Also fills in `pages_needed`, and flags the bad rows."""
     table, needed = table_of(args.plan), pages_needed_of(args.plan)
     table_rows, width = numpy_at(args.plan.table_shape, (2,), INT32).tolist()
-    lengths = read_values(args.lengths, args.rows, INT64).tolist()
+    if args.lengths.data:
+        lengths = read_values(args.lengths, args.rows, INT64).tolist()
+    else:
+        lengths = args.few_lengths[: args.rows]
     counts = read_values(args.counts, args.rows, INT64).tolist()
     needed[:] = 0
     rows = []
@@ -117,6 +121,8 @@ def _cut(args: Any, row: _Row, start: int, share: int) -> Iterator[tuple[int, in
 def plan(args: Any) -> None:
     if args.progress:
         numpy_at(args.progress, (1,), INT64)[0] = args.position
+    if args.table.given:
+        _store_table(args.plan, args.table)
     rows = _live_rows(args)
     total = sum(_cost(args, row) for row in rows)
     share = max(ceil_div(total - args.row_cost, args.groups), args.least_share)

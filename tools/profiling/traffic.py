@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stepgraph.kernels.attend import MergeArguments, SplitArguments
 from stepgraph.kernels.operands import KINDS, TYPE_NAMES
-from stepgraph.kernels.plan import PlanArguments, TableArguments
+from stepgraph.kernels.plan import PlanArguments
 from stepgraph.kernels.slots import CHUNK, SlotArguments
 from stepgraph.kernels.states import StatesArguments
 from stepgraph.kernels.structs import Plan, Segment, Share
@@ -104,9 +104,9 @@ def _traffic(launch: Launch, plans: dict[int, _Plan]) -> Traffic | None:
         return Traffic(plans[args.plan.shares].merge_bytes())
     if isinstance(args, PlanArguments) and args.plan.shares in plans:
         lengths = args.rows * KINDS[args.lengths.kind].itemsize
-        return Traffic(lengths + plans[args.plan.shares].table_bytes())
-    if isinstance(args, TableArguments):
-        return Traffic(args.count * (KINDS[args.entries.kind].itemsize + 4))
+        table = args.table
+        copied = table.rows * table.width * (KINDS[table.whole.kind].itemsize + 4)
+        return Traffic(lengths + copied + plans[args.plan.shares].table_bytes())
     if isinstance(args, CopyArguments):
         unit = _ITEM_BYTES[launch.template.config["Unit"]]
         return Traffic(args.count * unit * (2 if args.source else 1))
