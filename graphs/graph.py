@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
+from stepgraph.graphs.loop import Loop
 from stepgraph.graphs.nodes import Node, describe, to_dot
 from stepgraph.graphs.recording import UNFINISHED, Recording
 from stepgraph.runtime.device import get_device
@@ -21,6 +22,7 @@ class Graph:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
+        self._loops: weakref.WeakSet[Loop] = weakref.WeakSet()
         if recording.device.is_gpu:
             weakref.finalize(self, recording.release).atexit = False  # the driver may be gone
 
@@ -50,6 +52,16 @@ class Graph:
         self._check_recording("join")
         self._recording.order(stream_handle(stream), self._recording.stream)
 
+    def keep(self, *values: object) -> None:
+        """Holds `values` until the graph is closed or collected.
+
+        It is for arrays made before the recording that only another library's nodes point to.
+        """
+        with self._recording.lock:
+            if self._recording.refusal is not UNFINISHED:
+                self._recording.check_ready("added to")
+            self._recording.kept.extend(values)
+
     @ranged("replay")
     def replay(self, values: Mapping[str, Any] | None = None, *, stream: object = None) -> None:
         """Enqueues the recorded work. It allocates nothing and does not wait.
@@ -65,11 +77,27 @@ class Graph:
             with recording.queue(stream) as handle:
                 recording.launch(values, handle)
 
+    def loop(self, lengths: Any = None, *, stop: Any = None, advance: int = 1) -> Loop:
+        """Makes a `Loop`, which runs this graph step after step in one launch.
+
+        Before each step it plans the graph's attention from `lengths`, an array on the device,
+        and afterwards it adds `advance` to each length above 0. It ends early once the one
+        element of `stop` is not 0, or when a row has no page for its next token.
+        """
+        with self._recording.lock:
+            self._recording.check_ready("looped")
+            loop = Loop(self, self._recording, lengths, stop, advance)
+            self._loops.add(loop)
+        return loop
+
     def close(self) -> None:
-        """Waits for the GPU, frees the graph, and lets go of what it kept alive."""
+        """Waits for the GPU, frees the graph and its loops, and lets go of what they held."""
         if self._recording.refusal is UNFINISHED:
             raise RuntimeError(f"the graph cannot be closed: {UNFINISHED}")
-        self._recording.release()
+        with self._recording.lock:
+            self._recording.release()
+            for loop in self._loops:
+                loop._release()
 
     def __enter__(self) -> Self:
         return self

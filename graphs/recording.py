@@ -41,11 +41,12 @@ class Recording:
         self.entries: dict[int, Entry] = {}
         self.arguments = Arguments(device)
         self.held: dict[object, None] = {}
+        self.kept: list[object] = []  # what other libraries' nodes point to, and their pools
         self.handle: Any = None  # the CUgraph, whose nodes keep their recorded arguments
         self.executable: Any = None
+        self.turn: Event | None = None  # once there is a loop: the end of the latest launch
         self.refusal: str | None = UNFINISHED
         self._chain_layers = chain_layers
-        self._pools: list[object] = []
         self._fence: Buffer | None = None
         self._scopes: tuple[str, ...] = ()
         self._switches: tuple[str, ...] = ()
@@ -81,6 +82,7 @@ class Recording:
             return None
         nodes = self._last_nodes(stream)
         entry = self.entries.get(nodes[0]) if len(nodes) == 1 else None
+        # A call that may be off is never chained: the next would read its pages behind anything.
         return None if entry is None or entry.switches or self._switches else entry.launch
 
     def hold(self, value: object) -> None:
@@ -128,6 +130,8 @@ class Recording:
         return stream
 
     def _last_nodes(self, stream: int) -> list[int]:
+        if not self.device.is_gpu:
+            return self._cpu_last[stream]
         return [int(node) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
 
     def _follow_on_cpu(self, stream: int) -> int:
@@ -163,7 +167,7 @@ class Recording:
         try:
             with ExitStack() as libraries:
                 if device.is_gpu:
-                    self._pools = join_recording(device, self.stream, libraries)
+                    self.kept += join_recording(device, self.stream, libraries)
                     with device.current():
                         # Relaxed, so that a kernel may be loaded and memory allocated on the way.
                         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -239,6 +243,9 @@ class Recording:
             try:
                 if executable is None:
                     self.run_on_cpu()
+                elif self.turn is not None:
+                    with self.in_turn(stream):
+                        check(_launch_graph(executable, stream))
                 elif (result := _launch_graph(executable, stream))[0]:
                     check(result)
             except BaseException:
@@ -247,6 +254,14 @@ class Recording:
                 raise
             if arguments.retired.holding:
                 arguments.retired.after_launch(stream)
+
+    @contextmanager
+    def in_turn(self, stream: int) -> Iterator[None]:
+        """The driver orders one executable's launches, but a loop is another on the same memory."""
+        assert self.turn is not None
+        self.turn.hold(stream)
+        yield
+        self.turn.record(stream)
 
     def run_on_cpu(self) -> None:
         for entry in self.entries.values():
@@ -263,5 +278,5 @@ class Recording:
             if self.handle is not None:
                 cu.cuGraphDestroy(self.handle)
             self.executable = self.handle = None
-            self.entries, self.held, self._pools = {}, {}, []
+            self.entries, self.held, self.kept = {}, {}, []
             self.arguments.clear(self.device)

@@ -8,6 +8,7 @@ from stepgraph.graphs.attention import DecodeAttention, StepError, workspace_siz
 from stepgraph.graphs.decode import decode
 from stepgraph.graphs.graph import Graph, call, record, scope
 from stepgraph.graphs.kernel import Kernel
+from stepgraph.graphs.loop import Loop
 from stepgraph.graphs.nodes import Edge, Node
 from stepgraph.graphs.page_pool import OutOfPages, PagePool
 from stepgraph.graphs.slots import append, copy_slots
@@ -41,6 +42,7 @@ __all__ = [
     "Edge",
     "Graph",
     "Kernel",
+    "Loop",
     "Node",
     "OutOfPages",
     "PagePool",

@@ -1,5 +1,7 @@
 """Named arguments and optional scopes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from problems import (
@@ -15,6 +17,7 @@ from user_kernels import add, axpy, floats, values
 
 import stepgraph as sg
 from stepgraph.graphs.entry import Entry
+from stepgraph.runtime.device import get_device
 
 
 def record_add(device):
@@ -286,3 +289,53 @@ def test_what_a_replay_could_not_change_is_refused(device):
         with pytest.raises(TypeError, match="named"):
             sg.call(print, sg.named("n", 1))
     assert graph.nodes == ()
+
+
+def test_an_optional_call_is_never_chained_and_switches_whole(device, monkeypatch):
+    layer = Problem([2000, 7]).on(device)
+    layer.update()
+    place = get_device(device)
+    if not place.is_gpu:  # where a chain changes nothing, but is chosen in the same way
+        monkeypatch.setattr(place, "properties", replace(place.properties, capability=90))
+    with sg.record(device) as graph:
+        layer.launch()
+        layer.launch()
+        with sg.scope("extra", optional=True):
+            layer.launch()
+            layer.launch()
+        layer.launch()
+        layer.launch()
+    splits = [node._launch for node in graph.nodes if node.kernel == "split"]
+    can = place.properties.programmatic_edges
+    expected = [False, can, False, False, False, can]
+    assert [bool(each.arguments.chained) for each in splits] == expected
+    assert [each.programmatic for each in splits] == expected
+    graph.replay({"extra": False})
+    assert [node.kernel for node in graph.nodes if not node.enabled] == ["split", "merge"] * 2
+    layer.verify()
+
+
+@pytest.mark.parametrize(
+    ("recorded", "taken", "refused"),
+    [(0, [8], [1, 2, 4]), (4, [0, 12], [1, 2]), (1, [0, 2, 3], [])],
+    ids=["aligned", "just-packed", "unaligned"],
+)
+def test_a_new_out_is_as_aligned_as_the_recorded_stores_need(device, recorded, taken, refused):
+    """Offsets are in elements. Results are stored four at a time if `out` allowed it."""
+    layer = Problem([2000, 7]).on(device)
+    layer.update()
+
+    def out_at(offset):
+        flat = sg.empty(layer.out.size + offset, "bfloat16", device).fill(np.nan)
+        return flat[offset:].reshape(layer.out.shape)
+
+    out = out_at(recorded)
+    with sg.record(device) as graph:
+        layer.launch(out=sg.named("out", out))
+    assert {bool(node._launch.arguments.results.packed) for node in graph.nodes} == {bool(refused)}
+    for offset in refused:
+        with pytest.raises(ValueError, match=r"values\['out'\].*alignment"):
+            graph.replay({"out": out_at(offset)})
+    for offset in taken:
+        graph.replay({"out": (out := out_at(offset))})
+        layer.problem.assert_solved(out)

@@ -1,0 +1,213 @@
+"""`Loop`: many steps of a graph in one launch, with no Python between them."""
+
+import numbers
+import weakref
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any, Self
+
+from stepgraph.graphs.checks import checked
+from stepgraph.graphs.loop_graph import LoopGraph
+from stepgraph.graphs.recording import Recording
+from stepgraph.kernels.attend import SplitArguments
+from stepgraph.kernels.loop import MOST_ROOMS, Mailbox, Run, steer_launches
+from stepgraph.kernels.operands import INDEX_DTYPES, LARGEST_INT
+from stepgraph.kernels.plan import PlanArguments, StepState, plan_launch
+from stepgraph.runtime.dtypes import BOOL, UINT8
+from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.memory import Buffer
+from stepgraph.runtime.named import named_of
+from stepgraph.runtime.queue import Queue, library_of
+from stepgraph.runtime.retired import has_passed
+from stepgraph.runtime.streams import Event
+from stepgraph.runtime.strided import Strided
+
+
+def _checked_count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if not 0 <= int(value) <= LARGEST_INT:
+        raise ValueError(f"{name} must be from 0 to {LARGEST_INT}, got {value}")
+    return int(value)
+
+
+def _checked_arrays(
+    recording: Recording, lengths: Any, stop: Any
+) -> tuple[Strided | None, Strided | None]:
+    device = recording.device
+    if named_of(lengths) or named_of(stop):
+        raise TypeError("lengths and stop cannot be named: make a loop for each pair of arrays")
+    if lengths is not None:
+        lengths = checked(lengths, "lengths", device, INDEX_DTYPES, written=True)
+        if lengths.ndim != 1:
+            raise ValueError(f"lengths must have shape [rows], got {lengths.shape}")
+    if stop is not None:
+        stop = checked(stop, "stop", device, [BOOL, UINT8, *INDEX_DTYPES], (), (1,))
+    return lengths, stop
+
+
+def _updates(recording: Recording, state: StepState) -> list[Launch]:
+    """The recorded launches that fill `state` before its first layer reads it."""
+    launches = [each.launch for each in recording.entries.values() if each.launch and each.enabled]
+    using = [each for each in launches if any(kept is state.memory for kept in each.keep)]
+    return list(takewhile(lambda each: not isinstance(each.arguments, SplitArguments), using))
+
+
+def _table_only(launch: Launch) -> Launch:
+    """A launch of a recorded `update` with every row empty, so that it can find no bad length."""
+    arguments = type(launch.arguments).from_buffer_copy(launch.arguments)
+    if isinstance(arguments, PlanArguments):
+        arguments.rows = 0
+    return Launch(launch.template, launch.device, launch.grid, launch.block, arguments, launch.keep)
+
+
+def _check_rows(states: list[StepState], lengths: Strided) -> None:
+    if len(states) > MOST_ROOMS:
+        raise ValueError(f"a loop serves up to {MOST_ROOMS} attention objects, got {len(states)}")
+    for state in states:
+        if lengths.size > (most := state.schedule.geometry.max_batch):
+            raise ValueError(f"lengths has {lengths.size} rows, but max_batch is {most}")
+
+
+class _Program:
+    """All that a loop's launches point to, apart from the recording."""
+
+    def __init__(
+        self, recording: Recording, mailbox: Mailbox, lengths: Any, stop: Any, advance: int
+    ) -> None:
+        device = recording.device
+        self.arrays = lengths, stop = _checked_arrays(recording, lengths, stop)
+        self.states = [each for each in recording.held if isinstance(each, StepState)]
+        rooms = []
+        if lengths is not None:
+            _check_rows(rooms := self.states, lengths)
+        self.start, self.after = steer_launches(device, mailbox, rooms, lengths, stop, advance)
+        self.fence: Buffer | None = Buffer(device, 1)
+        self.version = -1
+
+    def prepare(self, recording: Recording) -> None:
+        """Catches up with the recording's named values and switches."""
+        if self.version == recording.arguments.version:
+            return
+        lengths, before, plans = self.arrays[0], list[Launch](), []
+        for state in self.states:
+            updates = _updates(recording, state)
+            if lengths is None:
+                if not updates:
+                    raise ValueError("lengths is needed: the graph has attention but no update()")
+            elif updates:
+                # Whether the first step has pages depends on the table that it is about to store.
+                before += map(_table_only, updates)
+            else:
+                plans.append(plan_launch(state, lengths, None))
+        self.before, self.plans = [*before, self.start], plans
+        if recording.device.is_gpu:
+            with recording.device.outside_capture():
+                self.graph = LoopGraph(recording, self.before, plans, self.after)
+        self.version = recording.arguments.version
+
+    def release(self) -> None:
+        self.fence = None  # waits for the GPU, as a recording's does
+        vars(self).clear()
+
+
+class Loop:
+    """A graph that runs step after step on the device. Make one with `Graph.loop`.
+
+    `steps`, `reason`, `done` and `wait` speak of the latest run. Any thread may use them.
+    """
+
+    def __init__(
+        self, graph: object, recording: Recording, lengths: Any, stop: Any, advance: int
+    ) -> None:
+        device = recording.device
+        self._graph = graph  # which would release the recording if it were collected
+        self._recording = recording
+        self._mailbox = Mailbox(device)
+        advance = _checked_count(advance, "advance")
+        self._program = program = _Program(recording, self._mailbox, lengths, stop, advance)
+        self._release = weakref.finalize(self, program.release)
+        self._release.atexit = False  # the driver may be gone by then
+        self._library = library_of(program.arrays, recording.library)
+        self._runs = 0
+        self._running_on_cpu = False
+        self._ended = Event(device) if device.is_gpu else None
+        program.prepare(recording)
+        if device.is_gpu and recording.turn is None:
+            recording.turn = Event(device)
+
+    def run(
+        self, steps: int, values: Mapping[str, Any] | None = None, *, stream: object = None
+    ) -> Self:
+        """Enqueues up to `steps` steps and returns. The CPU device runs them before it returns.
+
+        `values` is as in `Graph.replay`. After any change the loop's graph is built again.
+        """
+        recording, program = self._recording, self._program
+        limit = _checked_count(steps, "steps")
+        with recording.lock, Queue(recording.device, stream, self._library) as queue:
+            recording.check_ready("looped")
+            if queue.capturing:
+                raise RuntimeError("a loop cannot be run in a recording or capture")
+            arguments, executable = recording.arguments, recording.executable
+            changes = arguments.change({} if values is None else values, queue.stream, executable)
+            try:
+                program.prepare(recording)
+                program.start.arguments.start = Run(number=self._runs + 1, limit=limit)
+                if self._ended is None:
+                    self._run_on_cpu()
+                else:
+                    queue.wait_for_producers(program.arrays)
+                    with recording.in_turn(queue.stream):
+                        program.graph.launch(queue.stream)
+                    self._ended.record(queue.stream)
+                    self._runs += 1
+            except BaseException:
+                arguments.undo(changes, executable)
+                raise
+            if arguments.retired.holding:
+                arguments.retired.after_launch(queue.stream)
+        return self
+
+    @property
+    def steps(self) -> int:
+        """How many steps have ended so far. It does not wait."""
+        return self._mailbox.read(self._runs)[0]
+
+    @property
+    def reason(self) -> str | None:
+        """Why the run ended: "steps", "stop", "pages" or "cancelled". None until it has."""
+        return self._mailbox.read(self._runs)[1]
+
+    @property
+    def done(self) -> bool:
+        if self._ended is None:
+            return not self._running_on_cpu
+        with self._recording.device.outside_capture():
+            return has_passed(self._ended)
+
+    def cancel(self) -> None:
+        """Ends the runs enqueued so far, each between two steps. It does not wait."""
+        self._mailbox.cancel(self._runs)
+
+    def wait(self) -> int:
+        """Waits for the run to end, and returns how many steps it did."""
+        if self._ended is not None:
+            self._ended.synchronize()
+            return self.steps
+        with self._recording.lock:
+            return self.steps
+
+    def _run_on_cpu(self) -> None:
+        self._running_on_cpu = True
+        self._runs += 1
+        try:
+            for launch in self._program.before:
+                launch.run(0)
+            while self.reason is None:
+                for launch in self._program.plans:
+                    launch.run(0)
+                self._recording.run_on_cpu()
+                self._program.after.run(0)
+        finally:
+            self._running_on_cpu = False

@@ -1,0 +1,49 @@
+"""loop.cu, and the status word that it leaves for the host."""
+
+from typing import Any
+
+from stepgraph.kernels.operands import KINDS, LARGEST_INT
+from stepgraph.runtime.dtypes import INT32, INT64, UINT8, UINT32
+from stepgraph.runtime.strided import numpy_at
+
+REASONS = None, "stop", "steps", "cancelled", "pages"
+_RUN_NUMBERS = 1 << 28
+
+
+def read_status(word: int, run: int) -> tuple[int, str | None]:
+    """How many steps the run with this number has done, and why it ended if it has."""
+    if word >> 35 != run % _RUN_NUMBERS:
+        return 0, None
+    return word & 0xFFFFFFFF, REASONS[word >> 32 & 7]
+
+
+def _fits(room: Any, row: int, length: int) -> bool:
+    rows, width = numpy_at(room.table_shape, (2,), INT32).tolist()
+    first = max(length - room.query_tokens, 0) // room.page_size
+    last = (length - 1) // room.page_size
+    if length > room.max_length or row >= rows or last >= width:
+        return False
+    return (
+        LARGEST_INT not in numpy_at(room.table, (rows, room.columns), UINT32)[row, first : last + 1]
+    )
+
+
+def steer(args: Any) -> None:
+    run, values = type(args.start).from_address(args.run), args.lengths
+    lengths = numpy_at(values.data, (args.rows,), KINDS[values.kind], (values.stride,))
+    if args.start.number:
+        run.number, run.limit, run.steps = args.start.number, args.start.limit, 0
+    else:
+        run.steps += 1
+        lengths[lengths > 0] += args.advance
+    live = [(row, length) for row, length in enumerate(lengths.tolist()) if length > 0]
+    endings = (
+        numpy_at(args.stop, (args.stop_bytes,), UINT8).any(),
+        run.steps >= run.limit,
+        run.number <= numpy_at(args.cancelled, (), INT64),
+        not all(_fits(room, *each) for room in args.rooms[: args.room_count] for each in live),
+    )
+    reason = next((index for index, ended in enumerate(endings, 1) if ended), 0)
+    numpy_at(args.status, (), INT64)[()] = (
+        run.number % _RUN_NUMBERS << 35 | reason << 32 | run.steps
+    )

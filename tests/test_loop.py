@@ -1,0 +1,273 @@
+"""Many steps in one launch."""
+
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from problems import NARROW, Problem, assert_same_bits, host, put, raises_naming
+from user_kernels import add, count, floats, late_store, values
+
+import stepgraph as sg
+from stepgraph.kernels.loop import STEER
+from stepgraph.runtime.driver import check, cu
+from stepgraph.runtime.streams import Event
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90a", "sm_120"])
+def test_the_steering_kernel_compiles(architecture):
+    binary = STEER.compile(architecture)
+    assert b"cudaGraphSetConditional" in binary.image
+    assert "warning" not in binary.log
+    assert binary.spilled_bytes == 0
+
+
+class Decoder:
+    """Two layers whose results are the next step's queries, keys and values."""
+
+    def __init__(self, device, room, windows=(None,), update=None):
+        problems = [Problem(room, NARROW, window=each, unused=None) for each in windows]
+        self.layers = [problem.on(device, max_length=4096) for problem in problems]
+        self.table, first = problems[0].table, self.layers[0]
+        self.x, y = first.q, first.out
+        self.lengths = sg.zeros(len(room), "int32", device)
+        table = put(self.table, device)
+        with sg.record(device) as self.graph:
+            for layer in self.layers:
+                if update:
+                    layer.attention.update(self.lengths, table)
+                for q, out in ((self.x, y), (y, self.x)):
+                    layer.launch(q=q, out=out, new_k=q[:, :1], new_v=q[:, 1:2], scale=3.0)
+        if not update:
+            self.update([0] * len(room), self.table)
+
+    def update(self, *step):
+        for layer in self.layers:
+            layer.attention.update(*step)
+
+    def loop(self, lengths):
+        return self.graph.loop(self.lengths.copy_from(lengths))
+
+    def replay(self, lengths, steps, table=None):
+        for step in range(steps):
+            self.update(np.where(lengths, np.add(lengths, step), 0), table)
+            self.graph.replay()
+
+    def assert_same(self, other):
+        assert np.isfinite(host(self.x)).all()
+        assert_same_bits(self.x, other.x)
+        for ours, theirs in zip(self.layers, other.layers, strict=True):
+            assert_same_bits(ours.cache.k, theirs.cache.k)
+            assert_same_bits(ours.cache.v, theirs.cache.v)
+            ours.attention.check()
+
+
+def test_looped_steps_give_the_bits_of_replays(device):
+    steps = 256 if device == "cuda" else 20
+    room, lengths = [300, 16, 1300], [1, 0, 1000]
+    looped, replayed = Decoder(device, room), Decoder(device, room)
+    loop = looped.loop(lengths)
+    assert (loop.steps, loop.reason, loop.done) == (0, None, True)
+    assert loop.run(steps).wait() == steps
+    assert (loop.reason, loop.done) == ("steps", True)
+    assert looped.lengths.numpy().tolist() == [1 + steps, 0, 1000 + steps]
+    replayed.replay(lengths, steps)
+    looped.assert_same(replayed)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("update", [False, True], ids=["planned", "recorded-update"])
+def test_each_kind_of_layer_is_planned(device, update):
+    room, windows, lengths = [48, 100], (None, 8), [14, 70]
+    looped, replayed = Decoder(device, room, windows, update), Decoder(device, room, windows)
+    loop = looped.loop(lengths)
+    loop.run(2)
+    assert loop.run(3).wait() == 3
+    replayed.replay(lengths, 5)
+    looped.assert_same(replayed)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "steps"), [([30, 5], 3), ([1, 60], 5), ([33, 5], 0), ([0, 65], 0)], ids=str
+)
+def test_it_stops_where_a_rows_pages_end(device, lengths, steps):
+    looped, replayed = Decoder(device, [32, 64]), Decoder(device, [32, 64])
+    loop = looped.loop(lengths)
+    assert (loop.run(100).wait(), loop.reason) == (steps, "pages")
+    replayed.replay(lengths, steps)
+    looped.assert_same(replayed)
+
+
+@pytest.mark.parametrize(("start", "steps"), [(30, 3), (33, 0)])
+@pytest.mark.parametrize("call", ["object", "function"])
+def test_the_first_step_is_checked_against_a_recorded_table(device, call, start, steps):
+    layer = Problem([32, 64], NARROW, unused=None).on(device)
+    table, lengths = put(layer.problem.table, device), put(np.array([start, 5], np.int32), device)
+    with sg.record(device) as graph:
+        if call == "object":
+            layer.attention.update(lengths, table)
+            layer.launch()
+        else:
+            sg.decode(**layer.arguments(), block_table=table, lengths=lengths)
+    loop = graph.loop(lengths)
+    assert (loop.run(100).wait(), loop.reason) == (steps, "pages")
+    layer.attention.check()
+    if steps:
+        layer.problem.lengths[:] = 32, 7
+        layer.verify()
+
+
+def test_it_stops_at_max_length(device):
+    layer = Problem([64], NARROW, unused=None).on(device, max_length=50)
+    layer.update([1])
+    loop = layer.record().loop(put(np.array([48], np.int64), device))
+    assert (loop.run(100).wait(), loop.reason) == (3, "pages")
+    layer.problem.lengths[:] = 50
+    layer.verify()
+
+
+def test_the_host_can_add_pages_and_take_over_again(device):
+    looped, replayed = Decoder(device, [320, 320]), Decoder(device, [320, 320])
+    short = looped.table.copy()
+    short[0, 1] = -1
+    looped.update([15, 40], short)
+    loop = looped.loop([15, 40])
+    assert loop.run(6).wait() == 2
+    looped.update([17, 42], looped.table)  # one entry differs from what the host last sent
+    assert loop.run(4).wait() == 4
+    looped.replay([17, 42], 2, looped.table)  # the very lengths and table that it last sent
+    replayed.replay([15, 40], 6)
+    replayed.replay([17, 42], 2)
+    looped.assert_same(replayed)
+
+
+def test_a_flag_on_the_device_stops_it(device):
+    counter, flag = sg.zeros(1, "int32", device), sg.zeros(1, "int32", device)
+    lengths = put(np.array([[5, -1], [0, -1]] * 150, np.int64), device)
+    with sg.record(device) as graph:
+        count(counter, flag, 7, grid=1, block=1)
+    loop = graph.loop(lengths[:, 0], stop=flag, advance=2)
+    assert (loop.run(0).wait(), loop.reason) == (0, "steps")
+    assert (loop.run(100).wait(), loop.reason) == (7, "stop")
+    assert (loop.run(100).wait(), loop.reason) == (0, "stop")
+    assert values(counter) == {7}
+    assert lengths.numpy().tolist() == [[19, -1], [0, -1]] * 150
+
+
+def test_the_host_sees_progress_and_cancels(device):
+    total, one, slow = floats(0, device), floats(1, device), floats(0, device)
+    with sg.record(device) as graph:
+        add(total, one)
+        late_store(slow, 0, 500, grid=1, block=8)
+        if device == "cpu":
+            sg.call(time.sleep, 5e-4)
+    loop, limit = graph.loop(), 4000
+    with ThreadPoolExecutor(1) as pool:
+        running, deadline = pool.submit(loop.run, limit), time.monotonic() + 20
+        while loop.steps < 3 and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        assert (loop.reason, loop.done) == (None, False)
+        loop.cancel()
+        running.result()
+    steps = loop.wait()
+    assert 3 <= steps < limit
+    assert (loop.reason, values(total)) == ("cancelled", {steps})
+    assert (loop.run(2).wait(), loop.reason) == (2, "steps")
+
+
+def test_named_values_scopes_and_branches_reach_the_loop(device):
+    first, second, one = floats(0, device), floats(0, device), floats(1, device)
+    aside = floats(0, device)
+    with sg.record(device) as graph:
+        aside.fill(sg.named("aside", 1), stream=graph.fork())
+        add(sg.named("out", first), one, sg.named("a", 1))
+        with sg.scope("more", optional=True):
+            add(sg.named("out", first), one, 100)
+    loop = graph.loop()
+    loop.run(2)
+    loop.run(3, {"out": second, "more": False})
+    graph.replay({"a": 10, "aside": 4})
+    aside.fill(0)
+    with raises_naming("a"):
+        loop.run(1, {"more": True, "a": "x"})
+    loop.run(2)
+    assert (values(first), values(second), values(aside)) == ({202}, {33}, {4})
+
+
+def test_bad_arguments(device):
+    layer = Problem([5, 5], NARROW).on(device)
+    graph, good = layer.record(), sg.zeros(2, "int32", device)
+    for bad in (None, [5, 5], sg.zeros(3, "int32", device), sg.zeros(2, device=device), good[None]):
+        with raises_naming("lengths"):
+            graph.loop(bad)
+    with raises_naming("stop"):
+        graph.loop(good, stop=good)
+    with raises_naming("advance"):
+        graph.loop(good, advance=-1)
+    loop = graph.loop(good)
+    for steps in (-1, 2.0, 2**31):
+        with raises_naming("steps"):
+            loop.run(steps)
+    with sg.record(device), pytest.raises(RuntimeError, match="recording"):
+        loop.run(1)
+
+
+def test_a_loop_keeps_its_graph_alive_and_closes_with_it(device):
+    total, flag = floats(0, device), sg.zeros((), "bool", device)
+    with sg.record(device) as graph:
+        add(total, sg.asarray(np.ones(8, np.float32), device))
+    loop, graph, memory = graph.loop(stop=flag), weakref.ref(graph), weakref.ref(flag.owner)
+    del flag
+    loop.run(50)
+    graph().close()
+    assert (loop.wait(), values(total), memory()) == (50, {50}, None)
+    with pytest.raises(RuntimeError, match="closed"):
+        loop.run(1)
+
+
+@pytest.mark.gpu
+def test_the_drivers_copies_and_fills_are_looped():
+    total, x, one = floats(0, "cuda"), floats(0, "cuda"), floats(1, "cuda")
+    with sg.record() as graph, x.place.current():
+        stream = graph._recording.stream
+        check(cu.cuMemcpyDtoDAsync(x.pointer, one.pointer, 32, stream))
+        add(total, x)
+        check(cu.cuMemsetD8Async(x.pointer, 0, 32, stream))
+        add(total, x)
+    assert graph.loop().run(5).wait() == 5
+    assert values(total) == {5}
+
+
+@pytest.mark.gpu
+def test_a_node_that_a_loop_cannot_hold_is_refused_by_name():
+    x = floats(0, "cuda")
+    event, external = Event(x.place), cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+    with sg.record() as graph, sg.scope("timer"), x.place.current():
+        x.fill(3)
+        check(cu.cuEventRecordWithFlags(event.handle, graph._recording.stream, external))
+    with pytest.raises(ValueError, match="'timer/event_record'"):
+        graph.loop()
+    graph.replay()
+    assert values(x) == {3}
+
+
+@pytest.mark.gpu
+def test_pytorch_layers_are_looped(torch):
+    weight = torch.randn(512, 512, device="cuda", dtype=torch.bfloat16) / 16
+    looped = torch.randn(16, 512, device="cuda", dtype=torch.bfloat16)
+    start = looped.clone()
+
+    def step():
+        looped.copy_(torch.tanh(looped @ weight))
+
+    step()
+    with sg.record() as graph:
+        step()
+    looped.copy_(start)
+    for _ in range(9):
+        graph.replay()
+    expected = looped.clone()
+    looped.copy_(start)
+    assert graph.loop().run(9).wait() == 9
+    assert torch.equal(looped, expected)
