@@ -8,6 +8,7 @@ from typing import Any
 
 from stepgraph.tools.bench.cases import Case
 from stepgraph.tools.bench.timing import Timing
+from stepgraph.tools.stored import load_stored
 
 FORMAT, VERSION = "stepgraph-bench", 1
 _FAILURE_CHARACTERS = 300
@@ -86,43 +87,19 @@ class Report:
         partial.replace(target)
 
 
-def _check_numbers(*values: object, least: float = 0) -> None:
-    for value in values:
-        if not isinstance(value, int | float) or not least <= value < math.inf:
-            raise ValueError(f"{value!r:.40} is not a number of at least {least}")
-
-
-def _case_result(stored: dict[str, Any]) -> CaseResult:
-    runs = tuple((rows, tokens) for rows, tokens in stored["case"]["runs"])
-    case = Case(**stored["case"] | {"runs": runs, "name": str(stored["case"]["name"])})
-    cells = {column: Cell(**cell) for column, cell in stored["cells"].items()}
-    _check_numbers(stored["bytes"], case.batch, case.longest, least=1)
-    for cell in cells.values():
-        _check_numbers(cell.noise_us, cell.error or 0)
-        _check_numbers(1 if cell.us is None else cell.us, least=1e-3)
-    return CaseResult(case, stored["bytes"], stored["layers"], stored["cold"], cells)
+def _is_possible(result: CaseResult) -> bool:
+    runs, cells = result.case.runs, result.cells.values()
+    rows = all(count > 0 and tokens >= 0 for count, tokens in runs)
+    times = all((cell.us is None or cell.us > 0) and cell.noise_us >= 0 for cell in cells)
+    return bool(runs) and rows and times and result.bytes > 0
 
 
 def load_report(path: Path) -> Report:
-    try:
-        stored = json.loads(path.read_bytes())
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    except (UnicodeDecodeError, RecursionError):
-        stored = None
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a file that `stepgraph bench ... --json` wrote")
-    if stored.get("version") != VERSION:
-        found = f"{stored.get('version')!r:.20}"
-        raise ValueError(f"{path} has format version {found}, but this stepgraph reads {VERSION}")
-    try:
-        cases = [_case_result(each) for each in stored["cases"]]
-        measurements = [Measurement(**each) for each in stored["measurements"]]
-        for each in measurements:
-            _check_numbers(each.value, each.noise, each.bar or 0)
-        kind, environment = str(stored["kind"]), dict(stored["environment"])
-        return Report(kind, environment, stored["complete"], cases, measurements, stored["summary"])
-    except KeyError as error:
-        raise ValueError(f"{path} is damaged: the field {error} is missing") from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+    report = load_stored(path, Report, FORMAT, VERSION)
+    for result in report.cases:
+        if not _is_possible(result):
+            raise ValueError(
+                f"{path} is damaged: the case {result.case.name!r:.40} has a size or a time that "
+                "is not positive"
+            )
+    return report

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from stepgraph.tools.bench.environment import describe
 from stepgraph.tools.profiling import summary, table
 from stepgraph.tools.profiling.result import NodeTime, PlanShares, Profile
 from stepgraph.tools.text import printable
@@ -120,6 +121,11 @@ def _plan(plan: PlanShares) -> _Markup:
     return _joined([_tag("p", summary.describe_plan(plan)), _tag("div", *stacks, kind="plan")])
 
 
+def _machine(profile: Profile) -> str:
+    known = profile.environment.get("device")
+    return f"{profile.device}: {describe(profile.environment)}" if known else profile.device
+
+
 def render_report(profile: Profile) -> str:
     colours = {total.label: i % _COLOURS for i, total in enumerate(summary.totals(profile))}
     nodes = (
@@ -130,7 +136,7 @@ def render_report(profile: Profile) -> str:
     page = string.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     return page.substitute(
         title=_joined([profile.title]),
-        device=_joined([profile.device]),
+        device=_joined([_machine(profile)]),
         facts=_pairs(summary.facts(profile).items()),
         timeline=_timeline(profile, colours),
         bandwidth=_bandwidth(profile, colours),

@@ -2,16 +2,15 @@
 
 import dataclasses
 import json
-import math
 import os
-import types
-import typing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stepgraph.tools.stored import load_stored
+
 FORMAT = "stepgraph-profile"
-VERSION = 1  # a new field does not raise it; a changed meaning does
+VERSION = 1
 
 FilePath = str | os.PathLike[str]
 
@@ -105,34 +104,4 @@ class Profile:
     @staticmethod
     def load(path: FilePath) -> "Profile":
         """Reads what `save_json` wrote. Fields that it does not know are left out."""
-        try:
-            content = json.loads(Path(path).read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise ValueError(f"{path} is not a stepgraph profile")
-        if content.get("version") != VERSION:
-            raise ValueError(
-                f"{path} is a profile of version {content.get('version')!r}, but this stepgraph "
-                f"reads version {VERSION}"
-            )
-        loaded: Profile = _converted(content, Profile, f"{path}: profile")
-        return loaded
-
-
-def _converted(value: Any, kind: Any, where: str) -> Any:
-    """JSON's `value` as the annotated type `kind`."""
-    origin, members = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _converted(value, members[0], where)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_converted(x, members[0], f"{where}[{i}]") for i, x in enumerate(value))
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = typing.get_type_hints(kind).items()
-        return kind(**{key: _converted(value.get(key), x, f"{where}.{key}") for key, x in hints})
-    if origin in (int, float):
-        if type(value) in (int, origin) and abs(value) < 2**63 and math.isfinite(value):
-            return origin(value)
-    elif type(value) is origin:
-        return value
-    raise ValueError(f"{where} is missing or damaged: got {value!r:.60}")
+        return load_stored(Path(path), Profile, FORMAT, VERSION)
