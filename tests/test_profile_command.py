@@ -190,3 +190,9 @@ assert callable(sg.profile)
 assert not {"typer", "rich", "cupti"} & set(sys.modules)
 """
     assert python(LISTENING_NVTX + STEP + code, STEPGRAPH_NVTX="").out == ""
+
+
+def test_a_step_runs_with_the_real_nvtx_package():
+    pytest.importorskip("nvtx")
+    code = STEP + "import sys; print('nvtx' in sys.modules)"
+    assert python(code, STEPGRAPH_NVTX=1) == (0, "True\n", "")
