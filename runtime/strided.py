@@ -29,12 +29,14 @@ def numpy_at(
     owner: object = None,
 ) -> HostArray:
     """A NumPy array over memory at `pointer`. Strides are in bytes."""
+    opaque = f"V{dtype.itemsize}"
     interface = {
         "version": 3,
         "data": (pointer or ALIGNMENT, False),  # NumPy refuses null, even with no elements
         "shape": shape,
         "strides": strides,
-        "typestr": f"V{dtype.itemsize}",
+        "typestr": opaque,
+        "descr": [("", opaque)],  # the default, but NumPy 2.1.0 crashes without it
     }
     return np.asarray(_Exposed(interface, owner)).view(dtype)
 
