@@ -58,27 +58,29 @@ class _Number(_Argument):
         super().__init__(recorded.name)
         self.recorded = recorded.value
         self.state = []
-        self._uses: list[tuple[Use, Entry]] = []
+        self._uses: list[Use] = []
 
-    def add(self, use: Use, entry: Entry) -> None:
-        self._uses.append((use, entry))
+    def add(self, use: Use) -> None:
+        self._uses.append(use)
         self.state.append(use.convert(self.recorded))
 
     def check(self, value: Any, stream: int) -> Any:
+        state = []
         try:
-            return [use.convert(value) for use, _ in self._uses]
+            for use in self._uses:
+                state.append(use.convert(value))
         except (TypeError, ValueError, OverflowError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"values[{self.name!r}]: {error}") from None
+        return state
 
     def take(self, state: Any) -> dict[Entry, None]:
-        changed: dict[Entry, None] = {}
-        for (use, entry), old, new in zip(self._uses, self.state, state, strict=True):
-            use.write(new)
-            if new != old or (not new and repr(new) != repr(old)):  # -0.0 equals 0.0
-                changed[entry] = None
-        self.state = state
-        return changed
+        old, self.state = self.state, state
+        for index, use in enumerate(self._uses):
+            use.write(state[index])
+        if state != old or (0 in state and repr(state) != repr(old)):  # -0.0 equals 0.0
+            return self.entries
+        return {}
 
 
 class _Array(_Argument):
@@ -93,19 +95,30 @@ class _Array(_Argument):
         self._label = f"values[{self.name!r}]"
         self._uses: list[Use] = []
         self._alignment = self.recorded.dtype.itemsize
-        # A whole view of a tensor would take half of a replay's time, so one that looks like the
-        # last to pass is spared it.
+        # A whole view would take half of a replay's time, so `check` spares an `Array` that looks
+        # like the recorded one, and a tensor that looks like the last to pass.
         self._tensor_type: Any = None
         self._tensor_form: tuple[Any, ...] = ()
 
-    def add(self, use: Use, entry: Entry) -> None:
+    def add(self, use: Use) -> None:
         self._uses.append(use)
         # A kernel may have been chosen, or written, for the alignment that it was recorded with.
         aligned = math.gcd(_WIDEST_ACCESS, use.convert(self.recorded.pointer))
         self._alignment = max(self._alignment, aligned)
 
     def check(self, value: Any, stream: int) -> Any:
-        if type(value) is self._tensor_type and _form(value) == self._tensor_form:
+        like = self.recorded
+        if (
+            type(value) is Array
+            and value.shape == like.shape
+            and value.strides == like.strides
+            and value.dtype is like.dtype
+            and value.place is like.place
+            and value.writable
+            and value.library is not FOREIGN
+        ):
+            state = value.pointer, value.owner
+        elif type(value) is self._tensor_type and _form(value) == self._tensor_form:
             state = value.data_ptr(), value.untyped_storage()
         else:
             found = self._checked_view(value)
@@ -114,17 +127,17 @@ class _Array(_Argument):
                 self._tensor_type, self._tensor_form = type(value), _form(value)
             elif found.library is FOREIGN and found.place.is_gpu:
                 wait_for_producer(found, stream)
-        if (state[0] - self.recorded.pointer) % self._alignment:
+        if (state[0] - like.pointer) % self._alignment:
             raise ValueError(
                 f"{self._label} must have the recorded alignment: an address of "
-                f"{self.recorded.pointer % self._alignment} modulo {self._alignment} bytes, got "
+                f"{like.pointer % self._alignment} modulo {self._alignment} bytes, got "
                 f"{state[0] % self._alignment}"
             )
         return state
 
     def _checked_view(self, value: Any) -> Strided:
         like, label = self.recorded, self._label
-        found = value if type(value) is Array else view(value, label)
+        found = view(value, label)
         if found.place is not like.place:
             raise ValueError(f"{label} is on {found.place}, but must be on {like.place}")
         if found.dtype != like.dtype:
@@ -213,7 +226,7 @@ class Arguments:
         for use in uses:
             argument = self._by_name[use.named.name]
             assert isinstance(argument, _Array | _Number)
-            argument.add(use, entry)
+            argument.add(use)
             argument.entries[entry] = None
 
     def change(self, values: Mapping[str, Any], stream: int, executable: Any) -> list[Change]:
@@ -238,7 +251,7 @@ class Arguments:
                     continue
                 self.version += 1
                 if type(argument) is not _Switch:
-                    stale |= changed
+                    stale = stale | changed if stale else changed
                 elif executable is not None:
                     for entry in changed:
                         entry.switch(executable)

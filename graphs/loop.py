@@ -53,12 +53,11 @@ def _updates(recording: Recording, state: StepState) -> list[Launch]:
     return list(takewhile(lambda each: not isinstance(each.arguments, SplitArguments), using))
 
 
-def _table_only(launch: Launch) -> Launch:
-    """A launch of a recorded `update` with every row empty, so that it can find no bad length."""
-    arguments = type(launch.arguments).from_buffer_copy(launch.arguments)
-    if isinstance(arguments, PlanArguments):
-        arguments.rows = 0
-    return Launch(launch.template, launch.device, launch.grid, launch.block, arguments, launch.keep)
+def _table_only(update: Launch) -> Launch:
+    """The same with every row empty, so that it can find no bad length."""
+    arguments = PlanArguments.from_buffer_copy(update.arguments)
+    arguments.rows = 0
+    return Launch(update.template, update.device, update.grid, update.block, arguments, update.keep)
 
 
 def _check_rows(states: list[StepState], lengths: Strided) -> None:
@@ -97,7 +96,7 @@ class _Program:
                     raise ValueError("lengths is needed: the graph has attention but no update()")
             elif updates:
                 # Whether the first step has pages depends on the table that it is about to store.
-                before += map(_table_only, updates)
+                before += [_table_only(each) for each in updates if each.arguments.table.given]
             else:
                 plans.append(plan_launch(state, lengths, None))
         self.before, self.plans = [*before, self.start], plans

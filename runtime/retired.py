@@ -6,9 +6,9 @@ from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.streams import Event
 
-# An event costs about as much host time as a launch, so one serves this many launches, or fewer
+# A batch costs the host time of several launches, so one serves this many launches, or fewer
 # that retire this many bytes.
-_LAUNCHES_A_BATCH = 16
+_LAUNCHES_A_BATCH = 64
 _BYTES_A_BATCH = 16 << 20
 MOST_BATCHES = 64  # beyond which the host waits, so that running ahead cannot use up the memory
 

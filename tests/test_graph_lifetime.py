@@ -44,17 +44,17 @@ def test_replaced_arrays_do_not_pile_up(device):
     out, watched = floats(0, device), []
     with sg.record(device) as graph:
         add(out, sg.named("x", floats(0, device)))
-    for _ in range(100):
+    for _ in range(300):
         x = floats(1, device)
         watched.append(watch(x))
         graph.replay({"x": x})
         sg.synchronize(device)
-    assert sum(each() is not None for each in watched) <= 33
-    for _ in range(33):
+    assert sum(each() is not None for each in watched) <= 129
+    for _ in range(129):
         graph.replay()
         sg.synchronize(device)
-    assert [each() is not None for each in watched] == [False] * 99 + [True]
-    assert values(out) == {133}
+    assert [each() is not None for each in watched] == [False] * 299 + [True]
+    assert values(out) == {429}
 
 
 @pytest.mark.gpu
@@ -64,15 +64,15 @@ def test_pytorch_cannot_reuse_a_tensor_that_a_queued_replay_reads(torch, ending)
     late_store(slow, 0, 0, grid=1, block=8)
     with sg.record() as graph:
         add(out, sg.named("x", floats(0, "cuda")))
-    tensors = [torch.ones(8, device="cuda") for _ in range(40)]
+    tensors = [torch.ones(8, device="cuda") for _ in range(200)]
     sg.synchronize()
     late_store(slow, 0, 100_000, grid=1, block=8, stream=stream)
     while tensors:
         graph.replay({"x": tensors.pop()}, stream=stream)
     if ending == "close":
         graph.close()
-    squatters = [torch.empty(8, device="cuda").fill_(1000) for _ in range(80)]
-    assert values(out) == {40}
+    squatters = [torch.empty(8, device="cuda").fill_(1000) for _ in range(400)]
+    assert values(out) == {200}
     assert all(each[0] == 1000 for each in squatters)
 
 
