@@ -9,6 +9,7 @@ import typer
 import stepgraph as sg
 from stepgraph.tools import cache_commands, demo, doctor, inspection
 from stepgraph.tools.bench import commands as bench
+from stepgraph.tools.bench.replay import bench_replay
 from stepgraph.tools.profiling import accuracy
 from stepgraph.tools.profiling.command import profile
 
@@ -20,6 +21,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(demo.demo)
 app.add_typer(bench.app, name="bench")
 bench.app.command("profile")(accuracy.bench_profile)
+bench.app.command("replay")(bench_replay)
 app.command()(profile)
 app.command()(inspection.inspect)
 app.command()(doctor.doctor)
