@@ -42,12 +42,13 @@ class Inputs {
 
   // Only starts the loads.
   void fetch(const Segment& segment) {
+    // Else the last segment's words, which a skipped load would keep, hold registers throughout.
+    queries = {}, keys = {}, values = {};
     const int row = segment.row;
     pages_needed = args.plan.pages_needed[row];
     if (row >= args.batch) return;
     queries.each([&](unsigned& word, int index, int element) {
       const int query = place.block_query + index;
-      word = 0;
       if (query < S::kQueries && element < S::kHeadDim) {
         word = load(args.q, row, place.token_of(query), place.head_of(query), element);
       }

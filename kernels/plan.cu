@@ -212,7 +212,7 @@ void prepare_rows(const PlanArguments& args) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads)
+__global__ void __launch_bounds__(Config::kThreads, 2)
     plan(const __grid_constant__ PlanArguments args) {
   if (blockIdx.x == 0) return deal<Config::kThreads, Config::kMostGroups>(args);
   if (blockIdx.x == 1 && threadIdx.x == 0) {

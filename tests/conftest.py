@@ -1,6 +1,7 @@
 """Devices, optional libraries, and what happens to GPU tests where there is no GPU."""
 
 import os
+from dataclasses import replace
 
 # The reference's products are small, and parallel workers would each start a thread per core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -8,17 +9,34 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 
 import stepgraph as sg
+from stepgraph.runtime import device as devices
+from stepgraph.runtime import launch
+from stepgraph.runtime.compiler import compile_source
 
 pytest.register_assert_rewrite("problems")
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip")
+    parser.addoption(
+        "--pose-as",
+        choices=["sm_80", "sm_86", "sm_89"],
+        help="run the GPU tests with an older GPU's kernels, grids and edges",
+    )
+
+
+def pose_as(architecture):
+    """A cubin runs only on its own generation, so the driver is given the older one's PTX."""
+    real, older = devices.read_properties, devices.ARCHITECTURES[architecture]
+    devices.read_properties = lambda handle: replace(older, l2_bytes=real(handle).l2_bytes)
+    launch.compile_source = lambda source, target: compile_source(source, target, "ptx")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "sanitize: quick GPU tests to run under compute-sanitizer")
+    if architecture := config.getoption("--pose-as"):
+        pose_as(architecture)
 
 
 def pytest_runtest_setup(item):

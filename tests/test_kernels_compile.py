@@ -1,5 +1,6 @@
 """Every kernel compiles with NVRTC for every supported architecture. No GPU is needed."""
 
+import numpy as np
 import pytest
 
 from stepgraph.kernels.attend import merge_template, split_template
@@ -24,6 +25,7 @@ SPLITS = {
     "256": ({"head_dim": 256, "page_size": 1}, Layout.ROWS, {}),
     "fp8": (FP8, Layout.ROWS, {}),
     "classic": ({"page_size": 8, "query_tokens": 4}, Layout.CLASSIC, {}),
+    "classic-16": ({}, Layout.CLASSIC, {}),
     "classic-fp8": ({**FP8, "dtype": "float16"}, Layout.CLASSIC, {}),
     "unaligned-fp8": ({**FP8, "head_dim": 72, "value_dim": 40}, Layout.ANY, {}),
     "tree": ({"query_heads": 71, "kv_heads": 1, "query_tokens": 16}, Layout.ROWS, EVERY_OPTION),
@@ -46,11 +48,19 @@ def schedule_for(architecture, **changes):
     return make_schedule(geometry, ARCHITECTURES[architecture])
 
 
+def illegal_copies(image):
+    """Counts the LDGSTS instructions of the form that `per_lane` (tiles.cuh) avoids."""
+    words = np.frombuffer(image[: len(image) // 16 * 16], np.uint64).reshape(-1, 2)
+    low, high = words.T
+    return np.count_nonzero((low & 0xFFF == 0xDAE) & (low >> 32 & 0x3F == 0) & (high & 0x3F == 0))
+
+
 def check_compiles(template, architecture):
     binary = compile_source(template.source(), architecture)
     assert binary.image.startswith(b"\x7fELF")
     assert "warning" not in binary.log
     assert binary.registers > 0
+    assert illegal_copies(binary.image) == 0
     assert binary.spilled_bytes == binary.stack_bytes == 0
     shared = template.shared_bytes + binary.static_shared_bytes
     assert shared <= ARCHITECTURES[architecture].shared_bytes
