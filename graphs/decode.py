@@ -2,45 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-
 from stepgraph.graphs.attention import checked_workspace
-from stepgraph.graphs.checks import checked, checked_cache
-from stepgraph.graphs.layer import checked_layer, enqueue_layer
-from stepgraph.graphs.step import Step, check_limits, checked_step
-from stepgraph.kernels.geometry import MAX_LENGTH, Geometry, make_geometry
-from stepgraph.kernels.operands import FLOAT_DTYPES
+from stepgraph.graphs.checks import checked_cache
+from stepgraph.graphs.layer import checked_layer, checked_queries, enqueue_layer, geometry_of
+from stepgraph.graphs.step import check_counts, check_limits, check_rows, checked_step
 from stepgraph.kernels.plan import StepState
 from stepgraph.kernels.schedule import make_schedule
 from stepgraph.runtime.array import result_like
-from stepgraph.runtime.dtypes import FLOAT32, INT64, UINT8, get_dtype
+from stepgraph.runtime.dtypes import FLOAT32, UINT8, get_dtype
 from stepgraph.runtime.queue import Queue, library_of
 from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.views import view
-
-
-def _check_rows(step: Step, geometry: Geometry, batch: int, page_count: int) -> None:
-    """What the device would answer with NaN, where the host can see it."""
-    lengths, table, counts = step
-    if not isinstance(lengths, np.ndarray) or isinstance(counts, Strided):
-        return
-    queries = geometry.query_tokens if counts is None else counts.astype(INT64)
-    ends = np.where(np.greater(queries, 0), lengths.astype(INT64), 0)
-    if ends[batch:].any():
-        raise ValueError(f"lengths has live rows past the {batch} rows of q")
-    if not isinstance(table, np.ndarray):
-        return
-    rows = min(len(table), len(ends))
-    begins = ends - queries + 1 - geometry.window
-    firsts = geometry.page_size * np.arange(table.shape[1])
-    read = (firsts < ends[:rows, None]) & (firsts + geometry.page_size > begins[:rows, None])
-    outside = np.argwhere(read & ((table[:rows] < 0) | (table[:rows] >= page_count)))
-    if len(outside):
-        row, column = outside[0]
-        raise ValueError(
-            f"block_table[{row}, {column}] is {table[row, column]}, but the cache has "
-            f"{page_count} pages"
-        )
 
 
 def decode(
@@ -74,27 +46,16 @@ def decode(
 
     Bad lengths and page ids raise if they are on the host. On the device they give NaN rows.
     """
-    device = view(q, "q").place
-    queries = checked(q, "q", device, FLOAT_DTYPES)
-    if queries.ndim not in (3, 4):
-        raise ValueError(
-            f"q must have shape [batch, (query_tokens,) query_heads, head_dim], got {queries.shape}"
-        )
+    queries = checked_queries(q, "[batch, (query_tokens,) query_heads, head_dim]")
+    device = queries.place
     stored = None if kv_dtype is None else get_dtype(kv_dtype, "kv_dtype")
     cache = checked_cache(k_pages, v_pages, device, stored, written=False)
     step = checked_step(device, lengths, block_table, query_counts)
-    if step.table is None:
-        raise TypeError("block_table must be an array or a list, got None")
-    geometry = make_geometry(
-        query_heads=queries.shape[-2],
-        kv_heads=cache.heads,
-        head_dim=queries.shape[-1],
-        value_dim=cache.value_dim,
-        page_size=cache.page_size,
-        dtype=queries.dtype,
-        kv_dtype=cache.dtype,
-        max_batch=max(1, queries.shape[0], step.lengths.shape[0], step.table.shape[0]),
-        max_length=min(MAX_LENGTH, max(1, step.table.shape[1] * cache.page_size)),
+    geometry = geometry_of(
+        queries,
+        cache,
+        step,
+        queries.shape[0],
         window=window,
         query_tokens=queries.shape[1] if queries.ndim == 4 else 1,
         partition_tokens=partition_tokens,
@@ -118,8 +79,12 @@ def decode(
         v_scale=v_scale,
         tree_mask=tree_mask,
     )
+    assert step.table is not None
+    check_counts(step, geometry)
     check_limits(step, geometry, step.table.shape)
-    _check_rows(step, geometry, queries.shape[0], cache.page_count)
+    if not isinstance(step.queries, Strided):
+        counts = geometry.query_tokens if step.queries is None else step.queries
+        check_rows(step, geometry, counts, queries.shape[0], cache.page_count)
     schedule = make_schedule(geometry, device.properties)
     if workspace is not None:
         workspace = checked_workspace(workspace, schedule.workspace_bytes, device)
@@ -127,7 +92,7 @@ def decode(
     with Queue(device, stream, library_of((*layer.arrays, *step))) as queue:
         # The plan writes all of the state that is read, so it need not start as zeros.
         state = StepState(schedule, queue.scratch((StepState.size(schedule),), UINT8))
-        plan = step.launch(queue, state)
+        plan = state.launch(*step.on_device(queue, state))
         if out is None:
             out = result_like(q, queries, layer.out_shape, queries.dtype, queue)
             layer.out = view(out, "out")

@@ -1,13 +1,15 @@
-"""Checks the arguments of one layer's decode call against a geometry, and enqueues it."""
+"""Checks the arguments of one layer's call against a geometry, and enqueues a decode call."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from stepgraph.graphs.checks import checked, checked_cache, checked_number, checked_scale
+from stepgraph.graphs.step import Step
 from stepgraph.kernels.attend import Layer, attend_launches, can_chain
 from stepgraph.kernels.cache import Cache
-from stepgraph.kernels.geometry import Geometry
+from stepgraph.kernels.geometry import MAX_LENGTH, Geometry, make_geometry
+from stepgraph.kernels.operands import FLOAT_DTYPES
 from stepgraph.kernels.plan import StepState
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import BOOL, FLOAT32, DType
@@ -15,6 +17,7 @@ from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.named import Named, field_use, find_uses
 from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.views import view
 
 
 class _NamedNumber(float):
@@ -40,19 +43,42 @@ def _scale(value: Any, name: str, cache: Cache) -> Strided | float:
     return _number(value, name, positive=True)
 
 
-def _mark_named_numbers(split: Launch, layer: Layer) -> None:
-    args = split.arguments
-    places = (
-        (layer.scale, args, "scale"),
-        (layer.soft_cap, args, "soft_cap"),
-        (layer.k_scale, args.k_scale, "constant"),
-        (layer.v_scale, args.v_scale, "constant"),
-    )
-    split.uses = find_uses(args, split.keep) + [
+def mark_named_numbers(launch: Launch, layer: Layer, scoring: Any) -> None:
+    """`scoring` is the part of the launch's arguments that holds the scale and the soft cap."""
+    args = launch.arguments
+    places = [(layer.scale, scoring, "scale"), (layer.soft_cap, scoring, "soft_cap")]
+    for name in "k_scale", "v_scale":
+        places.append((getattr(layer, name), getattr(args, name, None), "constant"))
+    launch.uses = find_uses(args, launch.keep) + [
         field_use(number.named, struct, field, number.convert)
         for number, struct, field in places
         if isinstance(number, _NamedNumber)
     ]
+
+
+def checked_queries(q: Any, form: str) -> Strided:
+    """For the functions that take their geometry from their arrays."""
+    queries = checked(q, "q", view(q, "q").place, FLOAT_DTYPES)
+    if queries.ndim not in (3, 4):
+        raise ValueError(f"q must have shape {form}, got {queries.shape}")
+    return queries
+
+
+def geometry_of(q: Strided, cache: Cache, step: Step, batch: int, **options: Any) -> Geometry:
+    if step.table is None:
+        raise TypeError("block_table must be an array or a list, got None")
+    return make_geometry(
+        query_heads=q.shape[-2],
+        kv_heads=cache.heads,
+        head_dim=q.shape[-1],
+        value_dim=cache.value_dim,
+        page_size=cache.page_size,
+        dtype=q.dtype,
+        kv_dtype=cache.dtype,
+        max_batch=max(1, batch, step.lengths.shape[0], step.table.shape[0]),
+        max_length=min(MAX_LENGTH, max(1, step.table.shape[1] * cache.page_size)),
+        **options,
+    )
 
 
 def _check_queries(q: Strided, geometry: Geometry) -> None:
@@ -84,41 +110,56 @@ def checked_layer(
     k_pages: Any,
     v_pages: Any,
     *,
-    out: Any,
-    lse: Any,
-    new_k: Any,
-    new_v: Any,
-    scale: Any,
-    sinks: Any,
-    soft_cap: Any,
-    alibi_slopes: Any,
-    k_scale: Any,
-    v_scale: Any,
-    tree_mask: Any,
+    check_queries: Callable[[Strided, Geometry], None] | None = _check_queries,
+    **options: Any,
 ) -> Layer:
+    queries = checked(q, "q", device, [geometry.dtype])
+    if check_queries is not None:
+        check_queries(queries, geometry)
+    stores = options.get("new_k") is not None
+    cache = checked_cache(k_pages, v_pages, device, geometry.kv_dtype, written=stores)
+    _check_fits(cache, geometry)
+    return checked_options(queries, cache, **options)
+
+
+def checked_options(
+    q: Strided,
+    cache: Cache,
+    *,
+    out: Any = None,
+    lse: Any = None,
+    new_k: Any = None,
+    new_v: Any = None,
+    scale: Any = None,
+    sinks: Any = None,
+    soft_cap: Any = None,
+    alibi_slopes: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    tree_mask: Any = None,
+    writes: bool = True,
+) -> Layer:
+    """A backward pass only reads `out` and `lse`; all else `writes` them."""
+
     def optional(
         array: Any, name: str, dtypes: list[DType], shape: tuple[int, ...], written: bool = False
     ) -> Strided | None:
         if array is None:
             return None
-        return checked(array, name, device, dtypes, shape, written=written)
+        return checked(array, name, q.place, dtypes, shape, written=written)
 
-    dtype, heads, tokens = geometry.dtype, geometry.query_heads, geometry.query_tokens
-    queries = checked(q, "q", device, [dtype])
-    _check_queries(queries, geometry)
     if (new_k is None) != (new_v is None):
         raise ValueError("new_k and new_v must be given together")
-    cache = checked_cache(k_pages, v_pages, device, geometry.kv_dtype, written=new_k is not None)
-    _check_fits(cache, geometry)
-    rows = queries.shape[:-2]
+    dtype, rows, heads = q.dtype, q.shape[:-2], q.shape[-2]
+    tokens = rows[1] if q.ndim == 4 else 1
     return Layer(
-        q=queries,
+        q=q,
         cache=cache,
-        out=optional(out, "out", [dtype], (*rows, heads, cache.value_dim), written=True),
-        lse=optional(lse, "lse", [FLOAT32], (*rows, heads), written=True),
+        out=optional(out, "out", [dtype], (*rows, heads, cache.value_dim), writes),
+        lse=optional(lse, "lse", [FLOAT32], (*rows, heads), writes),
         new_k=optional(new_k, "new_k", [dtype], (*rows, cache.heads, cache.head_dim)),
         new_v=optional(new_v, "new_v", [dtype], (*rows, cache.heads, cache.value_dim)),
-        scale=geometry.head_dim**-0.5 if scale is None else _number(scale, "scale"),
+        scale=cache.head_dim**-0.5 if scale is None else _number(scale, "scale"),
         sinks=optional(sinks, "sinks", [FLOAT32, dtype], (heads,)),
         soft_cap=None if soft_cap is None else _number(soft_cap, "soft_cap", positive=True),
         alibi_slopes=optional(alibi_slopes, "alibi_slopes", [FLOAT32], (heads,)),
@@ -133,6 +174,6 @@ def enqueue_layer(queue: Queue, state: StepState, workspace: Strided, layer: Lay
     chained = recorder is not None and can_chain(recorder.predecessor(queue.stream), state, layer)
     launches = attend_launches(state, workspace, layer, chained=chained)
     if recorder is not None:
-        _mark_named_numbers(launches[0], layer)
+        mark_named_numbers(launches[0], layer, launches[0].arguments)
         recorder.hold(state)  # for a loop to plan again
     queue.submit(*launches)

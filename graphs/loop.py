@@ -12,7 +12,7 @@ from stepgraph.graphs.recording import Recording
 from stepgraph.kernels.attend import SplitArguments
 from stepgraph.kernels.loop import MOST_ROOMS, Mailbox, Run, steer_launches
 from stepgraph.kernels.operands import INDEX_DTYPES, LARGEST_INT
-from stepgraph.kernels.plan import PlanArguments, StepState, plan_launch
+from stepgraph.kernels.plan import PlanArguments, StepState
 from stepgraph.runtime.dtypes import BOOL, UINT8
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.memory import Buffer
@@ -98,7 +98,7 @@ class _Program:
                 # Whether the first step has pages depends on the table that it is about to store.
                 before += [_table_only(each) for each in updates if each.arguments.table.given]
             else:
-                plans.append(plan_launch(state, lengths, None))
+                plans.append(state.launch(lengths))
         self.before, self.plans = [*before, self.start], plans
         if recording.device.is_gpu:
             with recording.device.outside_capture():

@@ -1,4 +1,4 @@
-"""A step's own arguments: lengths, block table and query counts."""
+"""A step's own arguments: lengths, block table, and query counts or starts."""
 
 from typing import Any, NamedTuple
 
@@ -6,42 +6,51 @@ import numpy as np
 
 from stepgraph.graphs.checks import Indices, check_range, checked_indices, on_device
 from stepgraph.kernels.geometry import Geometry
-from stepgraph.kernels.plan import StepState, plan_launch
+from stepgraph.kernels.state import State
 from stepgraph.runtime.device import Device
-from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.dtypes import INT64, HostArray
 from stepgraph.runtime.queue import Queue
+from stepgraph.runtime.strided import Strided
 
 
 class Step(NamedTuple):
     lengths: Indices
     table: Indices | None
-    counts: Indices | None
+    queries: Indices | None
 
-    def launch(self, queue: Queue, state: StepState) -> Launch:
-        """Plans from copies on the device. In a capture, arrays on the host are refused."""
+    def on_device(
+        self, queue: Queue, state: State
+    ) -> tuple[Strided, Strided | None, Strided | None]:
+        """The arguments of `state.launch`. In a capture, arrays on the host are refused."""
         lengths = on_device(queue, self.lengths, "lengths")
         table = None if self.table is None else on_device(queue, self.table, "block_table")
-        counts = None if self.counts is None else on_device(queue, self.counts, "query_counts")
-        return plan_launch(state, lengths, counts, table)
+        if self.queries is None:
+            return lengths, None, table
+        return lengths, on_device(queue, self.queries, state.queries_name), table
 
 
-def checked_step(device: Device, lengths: Any, table: Any, counts: Any) -> Step:
+def checked_step(device: Device, lengths: Any, table: Any, counts: Any = None) -> Step:
     step = Step(
         checked_indices(lengths, "lengths", device),
         None if table is None else checked_indices(table, "block_table", device, axes=2),
         None if counts is None else checked_indices(counts, "query_counts", device),
     )
-    if step.counts is not None and step.counts.shape != step.lengths.shape:
+    if step.queries is not None and step.queries.shape != step.lengths.shape:
         raise ValueError(
             f"query_counts must have the shape of lengths, {step.lengths.shape}, "
-            f"got {step.counts.shape}"
+            f"got {step.queries.shape}"
         )
     return step
 
 
+def check_counts(step: Step, geometry: Geometry) -> None:
+    if isinstance(step.queries, np.ndarray):
+        check_range(step.queries, "query_counts", geometry.query_tokens, "query_tokens")
+
+
 def check_limits(step: Step, geometry: Geometry, table_shape: tuple[int, ...] | None) -> None:
     """Checks all that the host can see. `table_shape` is None if only the device knows it."""
-    lengths, table, counts = step
+    lengths, table, _ = step
     rows = lengths.shape[0]
     if rows > geometry.max_batch:
         raise ValueError(f"lengths has {rows} rows, but max_batch is {geometry.max_batch}")
@@ -49,8 +58,6 @@ def check_limits(step: Step, geometry: Geometry, table_shape: tuple[int, ...] | 
         raise ValueError(
             f"block_table has {table.shape[0]} rows, but max_batch is {geometry.max_batch}"
         )
-    if isinstance(counts, np.ndarray):
-        check_range(counts, "query_counts", geometry.query_tokens, "query_tokens")
     if not isinstance(lengths, np.ndarray):
         return
     most, limit = geometry.max_length, "max_length"
@@ -64,3 +71,29 @@ def check_limits(step: Step, geometry: Geometry, table_shape: tuple[int, ...] | 
                 else "lengths has live rows, but no block_table has been given"
             )
     check_range(lengths, "lengths", most, limit)
+
+
+def check_rows(
+    step: Step, geometry: Geometry, counts: HostArray | int, batch: int, page_count: int
+) -> None:
+    """What the device would answer with NaN, where the host can see it."""
+    lengths, table, _ = step
+    if not isinstance(lengths, np.ndarray):
+        return
+    queries = np.asarray(counts, INT64)
+    ends = np.where(queries > 0, lengths.astype(INT64), 0)
+    if ends[batch:].any():
+        raise ValueError(f"lengths has live rows past the {batch} rows of q")
+    if not isinstance(table, np.ndarray):
+        return
+    rows = min(len(table), len(ends))
+    begins = ends - queries + 1 - geometry.window
+    firsts = geometry.page_size * np.arange(table.shape[1])
+    read = (firsts < ends[:rows, None]) & (firsts + geometry.page_size > begins[:rows, None])
+    outside = np.argwhere(read & ((table[:rows] < 0) | (table[:rows] >= page_count)))
+    if len(outside):
+        row, column = outside[0]
+        raise ValueError(
+            f"block_table[{row}, {column}] is {table[row, column]}, but the cache has "
+            f"{page_count} pages"
+        )

@@ -13,7 +13,7 @@ from stepgraph.graphs.mirror import Mirror
 from stepgraph.graphs.ring import Ring
 from stepgraph.graphs.step import Step, check_limits
 from stepgraph.kernels.operands import INDEX_DTYPES, KINDS, Values, values_of
-from stepgraph.kernels.plan import StepState, plan_launch, whole_table
+from stepgraph.kernels.state import State, whole_table
 from stepgraph.runtime.dtypes import INT32, INT64, HostArray
 from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.strided import Strided
@@ -23,25 +23,25 @@ _KINDS = {dtype: KINDS.index(dtype) for dtype in INDEX_DTYPES}
 
 
 class Updater:
-    def __init__(self, state: StepState) -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
-        self._geometry = geometry = state.schedule.geometry
+        self._geometry = geometry = state.geometry
         self._columns = geometry.table_columns
-        # Lengths, query counts, and a table or its listed changes with their row starts.
-        largest_message = 8 * (3 * geometry.max_batch + 1 + state.table.size)
+        # Lengths, query counts or starts, and a table or its listed changes with their row starts.
+        largest_message = 8 * (3 * geometry.max_batch + 2 + state.table.size)
         self._ring = Ring(state.memory.place, largest_message)
         self._mirror = Mirror(state.table.shape)
         self._table_shape: tuple[int, ...] = (0, 0)
         # Once a graph can write the table, the host never knows again what it holds.
         self._table_in_graph = False
         # No graph ever holds this launch, so each step changes it in place.
-        self._plan = plan_launch(state, state.errors, None)
+        self._plan = state.launch(state.errors, None, None)
         self._arguments = args = self._plan.arguments
         self._change, self._whole = args.table, args.table.whole
         self._few_lengths = np.frombuffer(args.few_lengths, INT32)
         self._few_changes = np.frombuffer(args.table.few, INT64)
         self._by_value = Values(stride=4, kind=_KINDS[INT32])
-        self._no_counts = values_of(geometry.query_tokens)
+        self._no_queries = Values.from_buffer_copy(args.queries)
 
     def update_if_plain(self, stream: int, lengths: HostArray, table: Any) -> bool:
         """Takes the usual step, good NumPy arrays, with the fewest checks. Else does nothing."""
@@ -63,19 +63,19 @@ class Updater:
         return True
 
     def update(self, queue: Queue, step: Step) -> None:
-        lengths, table, counts = step
+        lengths, table, queries = step
         known = None if self._table_in_graph or queue.capturing else self._table_shape
         check_limits(step, self._geometry, known if table is None else table.shape)
         if not queue.capturing:
             queue.wait_for_producers(step)
-            self._send(queue.stream, lengths, table, counts)
+            self._send(queue.stream, lengths, table, queries)
             return
-        queue.submit(step.launch(queue, self._state))
+        queue.submit(self._state.launch(*step.on_device(queue, self._state)))
         if table is not None:
             self._table_in_graph, self._table_shape = True, table.shape
 
     def _send(
-        self, stream: int, lengths: Indices, table: Indices | None, counts: Indices | None
+        self, stream: int, lengths: Indices, table: Indices | None, queries: Indices | None
     ) -> None:
         args, ring = self._arguments, self._ring
         ring.end = start = ring.start
@@ -85,7 +85,7 @@ class Updater:
             args.lengths = self._by_value
         else:
             args.lengths = self._values(lengths, stream)
-        args.counts = self._no_counts if counts is None else self._values(counts, stream)
+        args.queries = self._no_queries if queries is None else self._values(queries, stream)
         if table is None:
             self._change.given = 0
         elif isinstance(table, Strided):

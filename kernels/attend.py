@@ -138,14 +138,18 @@ class _MergeLaunch(Launch):
     stored_tokens = False  # by its split
 
 
+class InputLaunch(Launch):
+    """Its kernel writes no plan and no pages, and releases the next only after its own wait."""
+
+
 def can_chain(previous: Launch | None, state: StepState, layer: Layer) -> bool:
-    """Whether a split may read its plan and pages while the call that ends in `previous` still runs.
+    """Whether a split may read its plan and pages while the call ending in `previous` still runs.
 
     That call writes no plan, and in the pages only its new tokens. A call with the same plan and
     new tokens of its own takes nothing from those slots, even of the same cache.
     """
     if not isinstance(previous, _MergeLaunch):
-        return False
+        return isinstance(previous, InputLaunch)
     same_plan = previous.arguments.plan.shares == state.plan.shares
     return not previous.stored_tokens or (same_plan and layer.new_k is not None)
 

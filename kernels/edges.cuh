@@ -1,7 +1,7 @@
 // Programmatic edges. CUTLASS's wrappers for these two instructions take 2.5 s to compile.
 //
-// Every kernel waits before it ends, so a wait covers all that came before. Split releases merge only
-// after its own wait, so beside a merge only its split can be running. Merge releases the next
+// Every kernel waits before it ends, so a wait covers all that came before. Split releases merge
+// only after its own wait, so beside a merge only its split can be running. Merge releases the next
 // kernel at once: that one must wait before it reads what either of them writes.
 #pragma once
 

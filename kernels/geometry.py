@@ -47,7 +47,7 @@ class Geometry:
         return min(self.max_length, self.window + self.query_tokens - 1)
 
 
-def _count(value: Any, name: str, most: int | None = None) -> int:
+def checked_count(value: Any, name: str, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < 1 or (most is not None and int(value) > most):
@@ -57,7 +57,7 @@ def _count(value: Any, name: str, most: int | None = None) -> int:
 
 
 def _head_size(value: Any, name: str) -> int:
-    size = _count(value, name)
+    size = checked_count(value, name)
     if size % 8 or size > MAX_HEAD_DIM:
         raise ValueError(f"{name} must be a multiple of 8 up to {MAX_HEAD_DIM}, got {size}")
     return size
@@ -89,19 +89,19 @@ def make_geometry(
 ) -> Geometry:
     """Checks a user's arguments and fills in the defaults."""
     if partition_tokens is not None:
-        partition_tokens = min(_count(partition_tokens, "partition_tokens"), MAX_LENGTH)
+        partition_tokens = min(checked_count(partition_tokens, "partition_tokens"), MAX_LENGTH)
     geometry = Geometry(
-        query_heads=_count(query_heads, "query_heads", MAX_HEADS),
-        kv_heads=_count(kv_heads, "kv_heads", MAX_HEADS),
+        query_heads=checked_count(query_heads, "query_heads", MAX_HEADS),
+        kv_heads=checked_count(kv_heads, "kv_heads", MAX_HEADS),
         head_dim=_head_size(head_dim, "head_dim"),
         value_dim=_head_size(head_dim if value_dim is None else value_dim, "value_dim"),
-        page_size=_count(page_size, "page_size", MAX_LENGTH),
+        page_size=checked_count(page_size, "page_size", MAX_LENGTH),
         dtype=get_dtype(dtype),
         kv_dtype=get_dtype(dtype if kv_dtype is None else kv_dtype, "kv_dtype"),
-        max_batch=_count(max_batch, "max_batch", MAX_BATCH),
-        max_length=_count(max_length, "max_length", MAX_LENGTH),
-        window=MAX_LENGTH if window is None else min(_count(window, "window"), MAX_LENGTH),
-        query_tokens=_count(query_tokens, "query_tokens", MAX_QUERY_TOKENS),
+        max_batch=checked_count(max_batch, "max_batch", MAX_BATCH),
+        max_length=checked_count(max_length, "max_length", MAX_LENGTH),
+        window=MAX_LENGTH if window is None else min(checked_count(window, "window"), MAX_LENGTH),
+        query_tokens=checked_count(query_tokens, "query_tokens", MAX_QUERY_TOKENS),
         partition_tokens=partition_tokens,
         batch_invariant=bool(batch_invariant),
     )

@@ -1,16 +1,16 @@
 // Plans a step from its lengths. Grid: 1 + up to max_batch blocks.
 //
 // Block 0 lays the rows end to end on a line, each costing its visible tiles plus `row_cost`, and
-// gives every group of split blocks an equal share of that line. The other blocks take a row each:
-// they store what changed in its table, and find the highest page that it reads.
-#include "table.cuh"
+// gives every group of split blocks an equal share of that line. The other blocks prepare a row
+// each.
+#include "step.cuh"
 
 namespace stepgraph {
 
 struct PlanArguments {
   Plan plan;
-  Values lengths;  // null: they are in `few_lengths`
-  Values counts;
+  Values lengths;       // null: they are in `few_lengths`
+  Values queries;       // how many each row has
   long long* progress;  // host memory that learns of this kernel's start, or null
   long long position;   // what it learns
   int rows;
@@ -27,27 +27,16 @@ struct PlanArguments {
   TableChange table;
 };
 
-struct Row {
-  int begin;   // the first token that any query sees
-  int length;  // 0 if the row is empty or bad
-  int count;
-  bool bad;
-
-  int first_tile() const { return begin / kTileTokens; }
-  int tiles() const { return ceil_div(length, kTileTokens) - first_tile(); }
-};
-
 inline Row read_row(const PlanArguments& args, int row) {
   if (row >= args.rows) return {};
-  Values lengths = args.lengths;
-  if (!lengths.data) lengths.data = reinterpret_cast<const char*>(args.few_lengths);
-  const long long length = load_index(lengths, row), count = load_index(args.counts, row);
-  const int* table = args.table.given ? &args.table.rows : args.plan.table_shape;
-  const long long room =
-      row < table[0] ? min(1ll * table[1] * args.page_size, 1ll * args.max_length) : 0;
-  if (length < 0 || length > room || count < 0 || count > args.query_tokens) return {0, 0, 0, true};
-  if (length == 0 || count == 0) return {};
-  return {int(max(0ll, length - count + 1 - args.window)), int(length), int(count), false};
+  const long long count = load_index(args.queries, row);
+  const int length = read_length(args, row);
+  return visible_row(count < 0 || count > args.query_tokens ? -1 : length, count, args.window);
+}
+
+inline int first_tile_of(const Row& row) { return row.begin / kTileTokens; }
+inline int tiles_of(const Row& row) {
+  return ceil_div(row.length, kTileTokens) - first_tile_of(row);
 }
 
 // With fixed partitions, the cuts depend on the row alone.
@@ -62,30 +51,7 @@ inline int fixed_parts(const PlanArguments& args, const Row& row) {
 
 inline long long cost_of(const PlanArguments& args, const Row& row) {
   if (!row.length) return 0;
-  return row.tiles() + 1ll * args.row_cost * (args.partition ? fixed_parts(args, row) : 1);
-}
-
-// Returns `running` plus the values of lower threads, and adds all threads' values to `running`.
-template <int kThreads, class T>
-T scan(T value, T& running) {
-  __shared__ T warp_sums[kThreads / 32];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  T through = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T lower = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane >= distance) through += lower;
-  }
-  __syncthreads();
-  if (lane == 31) warp_sums[warp] = through;
-  __syncthreads();
-  T before = running + through - value;
-#pragma unroll
-  for (int other = 0; other < kThreads / 32; ++other) {
-    if (other < warp) before += warp_sums[other];
-    running += warp_sums[other];
-  }
-  return before;
+  return tiles_of(row) + 1ll * args.row_cost * (args.partition ? fixed_parts(args, row) : 1);
 }
 
 struct PlacedRow {
@@ -109,7 +75,7 @@ inline int cut(const PlanArguments& args, const PlacedRow& placed, int part, lon
     return min((placed.start + middle) / share, args.groups - 1ll);
   }
   const long long group = placed.start / share + part;
-  const long long tile = row.first_tile() + group * share - placed.start;
+  const long long tile = first_tile_of(row) + group * share - placed.start;
   segment.begin = max(tile * kTileTokens, 1ll * row.begin);
   segment.end = min((tile + share) * kTileTokens, 1ll * row.length);
   return group;
@@ -146,7 +112,7 @@ void deal(const PlanArguments& args) {
         args.rows <= kThreads ? own_start : scan<kThreads>(cost_of(args, row), position);
     const int parts = !row.length      ? 0
                       : args.partition ? fixed_parts(args, row)
-                                       : (start + row.tiles() - 1) / share - start / share + 1;
+                                       : (start + tiles_of(row) - 1) / share - start / share + 1;
     const int earlier = segments;
     placed[thread] = {row, start, parts, scan<kThreads>(parts, segments), -1, 0};
     if (parts > 1) {
@@ -181,47 +147,10 @@ void deal(const PlanArguments& args) {
   if (thread == 0) *plan.task_count = tasks;
 }
 
-template <int kThreads>
-void prepare_rows(const PlanArguments& args) {
-  constexpr int kLeader = kThreads - 1;  // the least likely to have table entries to store
-  __shared__ Row row;
-  __shared__ unsigned needed;
-  const Plan& plan = args.plan;
-  for (int index = blockIdx.x - 1; index < plan.max_batch; index += gridDim.x - 1) {
-    if (threadIdx.x == kLeader) {
-      row = read_row(args, index);
-      needed = 0;
-    }
-    unsigned* pages = plan.table + 1ll * index * plan.columns;
-    store_row<kThreads>(args.table, index, pages);
-    __syncthreads();
-    const int stop = ceil_div(row.length, args.page_size);
-    unsigned highest = 0;
-#pragma unroll 8
-    for (int column = row.begin / args.page_size + threadIdx.x; column < stop; column += kThreads) {
-      highest = max(highest, pages[column] + 1);
-    }
-    highest = __reduce_max_sync(kAllLanes, highest);
-    if (threadIdx.x % 32 == 0) atomicMax(&needed, highest);
-    __syncthreads();
-    if (threadIdx.x == kLeader) {
-      plan.pages_needed[index] = row.bad ? kBadRow : needed;
-      if (row.bad) plan.errors[index] = 1;
-    }
-  }
-}
-
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 2)
     plan(const __grid_constant__ PlanArguments args) {
   if (blockIdx.x == 0) return deal<Config::kThreads, Config::kMostGroups>(args);
-  if (blockIdx.x == 1 && threadIdx.x == 0) {
-    if (args.progress) *args.progress = args.position;
-    if (args.table.given) {
-      args.plan.table_shape[0] = args.table.rows;
-      args.plan.table_shape[1] = args.table.width;
-    }
-  }
   prepare_rows<Config::kThreads>(args);
 }
 

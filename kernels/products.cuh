@@ -6,9 +6,7 @@
 //   sums[n][j][i]  column value_column(j, i / 2),   query 2t + i % 2
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
-
+#include "mma.cuh"
 #include "split.cuh"
 
 namespace stepgraph {
@@ -71,7 +69,8 @@ class TensorCoreProducts : public Fragments<S> {
         for (int i = 0; i < 4; ++i) a[i] = kFp8 ? widen(k[2 * half + i % 2] >> 16 * (i / 2)) : k[i];
 #pragma unroll
         for (int n = 0; n < S::kQueryTiles; ++n) {
-          multiply_add(chains[step % 2][n], a, queries[n][2 * step], queries[n][2 * step + 1]);
+          multiply_add<Operand>(chains[step % 2][n], a, queries[n][2 * step],
+                                queries[n][2 * step + 1]);
         }
       }
     }
@@ -99,7 +98,7 @@ class TensorCoreProducts : public Fragments<S> {
       for (int half = 0; half < kTilesPerLoad; ++half) {
 #pragma unroll
         for (int n = 0; n < S::kQueryTiles; ++n) {
-          multiply_add(sums[n][kTilesPerLoad * pair + half], a[half], p[n][0], p[n][1]);
+          multiply_add<Operand>(sums[n][kTilesPerLoad * pair + half], a[half], p[n][0], p[n][1]);
         }
       }
     }
@@ -130,17 +129,6 @@ class TensorCoreProducts : public Fragments<S> {
         }
       }
     }
-  }
-
-  template <class Instruction>
-  static void load_matrices(const char* row, unsigned (&r)[4]) {
-    Instruction::copy(*reinterpret_cast<const cute::uint128_t*>(row), r[0], r[1], r[2], r[3]);
-  }
-
-  static void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    using Mma = cute::conditional_t<kSame<Operand, Float16>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-    Mma::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]);
   }
 
   // V^T as A operands, for the columns in one pair of chunks.

@@ -1,7 +1,7 @@
-// From products to base-2 scores: scale, soft cap, ALiBi, and -inf for keys that a query may not
-// see.
+// From a tile's products to its scores, with -inf for keys that a query may not see.
 #pragma once
 
+#include "score.cuh"
 #include "split.cuh"
 
 namespace stepgraph {
@@ -13,15 +13,10 @@ class Scoring {
 
  public:
   Scoring(const SplitArguments& args, const Place<S>& place, float k_scale)
-      : args(args),
-        place(place),
-        scale(args.scale * k_scale * (S::kSoftCap ? 1 / args.soft_cap : kLog2E)) {
-    if constexpr (S::kAlibi) {
+      : args(args), place(place), rule(args.scale * k_scale, args.soft_cap) {
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        slopes[c] =
-            kLog2E * load_number(args.alibi_slopes, place.head_of(place.query(c / 2, c % 2)));
-      }
+    for (int c = 0; c < kColumns; ++c) {
+      slopes[c] = rule.slope_of(args.alibi_slopes, place.head_of(place.query(c / 2, c % 2)));
     }
   }
 
@@ -64,10 +59,7 @@ class Scoring {
       for (int c = 0; c < kColumns; ++c) {
         float& score = scores[c / 2][2 * half + c % 2];
         const int distance = positions[c] - position;
-        score *= scale;
-        // tanh.approx is off by up to 2^-11 of the cap, which is percents of a probability.
-        if constexpr (S::kSoftCap) score = kLog2E * args.soft_cap * tanhf(score);
-        if constexpr (S::kAlibi) score -= slopes[c] * distance;
+        score = rule.apply(score, slopes[c], distance);
         // For a lone query the plan has already cut the row to what it sees.
         bool seen = token >= begin && token < end;
         if constexpr (S::kTree) {
@@ -85,7 +77,7 @@ class Scoring {
  private:
   const SplitArguments& args;
   const Place<S>& place;
-  const float scale;
+  const ScoreRule<S> rule;
   float slopes[kColumns];
   int begin, end, first_new;
   int positions[kColumns];      // of the queries; -1 for one that is not in use

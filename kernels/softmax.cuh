@@ -61,6 +61,20 @@ inline float load_sink(const Results& results, int head) {
   return kLog2E * load_number(results.sinks, head);
 }
 
+// `packed` says that the four elements are adjacent and aligned.
+template <class Out>
+void store_four(char* first, long long stride, const float4& value, bool packed) {
+  if (!packed) {
+    const float values[] = {value.x, value.y, value.z, value.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) *reinterpret_cast<Out*>(first + i * stride) = Out(values[i]);
+  } else if constexpr (kSame<Out, float>) {
+    *reinterpret_cast<float4*>(first) = value;
+  } else {
+    *reinterpret_cast<uint2*>(first) = {pack<Out>(value.x, value.y), pack<Out>(value.z, value.w)};
+  }
+}
+
 // Where four columns of one query's result go.
 template <class Out>
 class Destination {
@@ -75,18 +89,12 @@ class Destination {
     state.raise_max(fmaxf(state.max, sink));
     state.sum += power_of_two(sink - state.max);
     state.scale_value(state.sum == 0 ? 0 : __fdividef(1, state.sum));
-    const float4& value = state.value;
     if (lse) *lse = kLn2 * (state.max + __log2f(state.sum));
-    if (!results.packed) {
-      const float values[] = {value.x, value.y, value.z, value.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        *reinterpret_cast<Out*>(out + i * results.out.element) = Out(values[i]);
-    } else if constexpr (kSame<Out, float>) {
-      *reinterpret_cast<float4*>(out) = value;
-    } else {
-      *reinterpret_cast<uint2*>(out) = {pack<Out>(value.x, value.y), pack<Out>(value.z, value.w)};
-    }
+    write(state.value, results);
+  }
+
+  void write(const float4& value, const Results& results) const {
+    store_four<Out>(out, results.out.element, value, results.packed);
   }
 
  private:

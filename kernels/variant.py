@@ -1,4 +1,4 @@
-"""What a split kernel is specialised on at compile time."""
+"""What the attention kernels are specialised on at compile time."""
 
 from typing import NamedTuple
 
@@ -18,3 +18,14 @@ class Variant(NamedTuple):
     soft_cap: bool
     alibi: bool
     tree: bool
+
+
+class PrefillVariant(NamedTuple):
+    dtype: DType
+    kv_dtype: DType
+    head_dim: int
+    value_dim: int
+    group: int
+    aligned: bool  # every row that is read is whole, aligned chunks of adjacent elements
+    soft_cap: bool
+    alibi: bool

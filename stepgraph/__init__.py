@@ -4,13 +4,18 @@ import importlib
 import typing
 
 from stepgraph.graphs.arguments import named
-from stepgraph.graphs.attention import DecodeAttention, StepError, workspace_size
+from stepgraph.graphs.attention import DecodeAttention, workspace_size
 from stepgraph.graphs.decode import decode
+from stepgraph.graphs.dense import dense_attention, dense_attention_backward
 from stepgraph.graphs.graph import Graph, call, record, scope
 from stepgraph.graphs.kernel import Kernel
 from stepgraph.graphs.loop import Loop
 from stepgraph.graphs.nodes import Edge, Node
 from stepgraph.graphs.page_pool import OutOfPages, PagePool
+from stepgraph.graphs.planned import StepError
+from stepgraph.graphs.prefill import prefill, prefill_backward
+from stepgraph.graphs.prefill_attention import PrefillAttention
+from stepgraph.graphs.rope import rope, rope_backward
 from stepgraph.graphs.slots import append, copy_slots
 from stepgraph.graphs.states import apply_sinks, merge_states
 from stepgraph.runtime.array import Array, asarray, empty, zeros
@@ -46,6 +51,7 @@ __all__ = [
     "Node",
     "OutOfPages",
     "PagePool",
+    "PrefillAttention",
     "Profile",
     "StepError",
     "Stream",
@@ -55,12 +61,18 @@ __all__ = [
     "call",
     "copy_slots",
     "decode",
+    "dense_attention",
+    "dense_attention_backward",
     "empty",
     "gpu_count",
     "merge_states",
     "named",
+    "prefill",
+    "prefill_backward",
     "profile",
     "record",
+    "rope",
+    "rope_backward",
     "scope",
     "synchronize",
     "workspace_size",

@@ -13,7 +13,7 @@ from stepgraph.graphs.layer import checked_layer
 from stepgraph.kernels.attend import attend_launches
 from stepgraph.kernels.cache import CHUNK_BYTES
 from stepgraph.kernels.geometry import Geometry, make_geometry
-from stepgraph.kernels.plan import StepState, plan_launch
+from stepgraph.kernels.plan import StepState
 from stepgraph.kernels.schedule import make_schedule
 from stepgraph.runtime.compiler import Binary, compile_source
 from stepgraph.runtime.device import Device, Properties, gpu_count
@@ -78,7 +78,7 @@ def step_launches(
     )
     state = StepState(schedule, array((StepState.size(schedule),), UINT8))
     return [
-        plan_launch(state, state.errors, None),
+        state.launch(state.errors),
         *attend_launches(state, array((schedule.workspace_bytes,), UINT8), layer, chained=False),
     ]
 

@@ -1,25 +1,17 @@
 """split.cu and merge.cu, in float32. A segment is attended to for all heads at once."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stepgraph.kernels.structs import MergeTask
+from stepgraph.kernels.twins import softmax
 from stepgraph.kernels.twins.operands import PagesAt, read_values, rows_at, to_stored
 from stepgraph.kernels.twins.plan import errors_of, items_at, pages_needed_of, segments_of, table_of
+from stepgraph.kernels.twins.softmax import State
 from stepgraph.kernels.variant import Variant
 from stepgraph.runtime.dtypes import BOOL, FLOAT32, INT32, DType, HostArray
 from stepgraph.runtime.strided import numpy_at
-
-_LOWEST = np.finfo(np.float32).min
-
-
-class _State(NamedTuple):
-    """softmax.cuh's, in natural units: [query token, query head, 1 or value_dim]."""
-
-    max: HostArray
-    sum: HostArray
-    value: HostArray
 
 
 def _bad_rows(args: Any) -> HostArray:
@@ -29,30 +21,17 @@ def _bad_rows(args: Any) -> HostArray:
     return bad
 
 
-def _partial(args: Any, slot: int, shape: tuple[int, ...]) -> _State:
+def _partial(args: Any, slot: int, shape: tuple[int, ...]) -> State:
     values = numpy_at(args.partials.values, (slot + 1, *shape), FLOAT32)[slot]
     stats = numpy_at(args.partials.stats, (slot + 1, *shape[:2], 2), FLOAT32)[slot]
-    return _State(stats[..., :1], stats[..., 1:], values)
+    return State(stats[..., :1], stats[..., 1:], values)
 
 
-def _merged(states: list[_State]) -> _State:
-    highest = np.fmax.reduce([state.max for state in states])
-    weighted = [(np.exp(state.max - highest), state) for state in states]
-    total = np.sum([weight * state.sum for weight, state in weighted], axis=0)
-    return _State(highest, total, np.sum([weight * state.value for weight, state in weighted], 0))
-
-
-def _finish(state: _State, args: Any, row: int, dtype: DType) -> None:
+def _finish(state: State, args: Any, row: int, dtype: DType) -> None:
     results, (tokens, heads, dim) = args.results, state.value.shape
-    if results.sinks.data:
-        sinks = np.broadcast_to(
-            read_values(results.sinks, heads, FLOAT32)[:, None], state.max.shape
-        )
-        state = _merged([state, _State(sinks, np.ones_like(sinks), np.zeros_like(state.value))])
-    out = state.value * np.where(state.sum == 0, 0, 1 / state.sum)
+    out, lse = softmax.finished(state, results.sinks)
     rows_at(results.out, (args.batch, tokens, heads, dim), dtype)[row] = out
     if results.lse.data:
-        lse = state.max + np.log(state.sum)
         rows_at(results.lse, (args.batch, tokens, heads, 1), FLOAT32)[row] = lse
 
 
@@ -92,25 +71,14 @@ def _load(variant: Variant, args: Any, segment: Any, which: str, dim: int) -> Ho
     return real.transpose(1, 0, 2)
 
 
-def _attend(variant: Variant, args: Any, segment: Any) -> _State:
+def _attend(variant: Variant, args: Any, segment: Any) -> State:
     tokens, heads = variant.query_tokens, args.query_heads
     keys = _load(variant, args, segment, "k", variant.head_dim)
     values = _load(variant, args, segment, "v", variant.value_dim)
     q = rows_at(args.q, (args.batch, tokens, heads, variant.head_dim), variant.dtype)[segment.row]
-    grouped = tokens, len(keys), variant.group, -1
-    products = np.ascontiguousarray(q, FLOAT32).reshape(grouped) @ keys.transpose(0, 2, 1)
-    scores = args.scale * products.reshape(tokens, heads, -1)
     seen, distance = _visibility(variant, args, segment)
-    if variant.soft_cap:
-        scores = args.soft_cap * np.tanh(scores / args.soft_cap)
-    if variant.alibi:
-        slopes = read_values(args.alibi_slopes, heads, FLOAT32)
-        scores -= slopes[:, None] * distance[:, None].astype(FLOAT32)
-    scores = np.where(seen[:, None], scores, -np.inf)
-    highest = np.fmax.reduce(scores, axis=-1, keepdims=True, initial=_LOWEST)
-    weights = np.exp(scores - highest)
-    sums = (weights.reshape(grouped) @ values).reshape(tokens, heads, -1)
-    return _State(highest, weights.sum(-1, keepdims=True), sums)
+    scores, _ = softmax.scores_of(args, softmax.by_head(q, keys.swapaxes(1, 2)), distance)
+    return softmax.weighed(scores, seen, values)
 
 
 def split(variant: Variant, args: Any) -> None:
@@ -134,11 +102,9 @@ def merge(dtype: DType, args: Any) -> None:
     errors_of(args.plan)[bad] = 1
     idle = bad | (pages_needed_of(args.plan) == 0)
     for row in np.flatnonzero(idle[: args.batch]).tolist():
-        total = np.full((*shape[:2], 1), np.nan if bad[row] else 0, FLOAT32)
-        state = _State(np.full_like(total, _LOWEST), total, np.zeros(shape, FLOAT32))
-        _finish(state, args, row, dtype)
+        _finish(softmax.idle(shape, bad[row]), args, row, dtype)
     count = int(numpy_at(args.plan.task_count, (), INT32))
     for task in items_at(args.plan.tasks, MergeTask)[:count]:
         if task.slice == 0 and not bad[task.row]:  # all slices at once
             parts = [_partial(args, task.slot + part, shape) for part in range(task.parts)]
-            _finish(_merged(parts), args, task.row, dtype)
+            _finish(softmax.merged(parts), args, task.row, dtype)

@@ -1,4 +1,4 @@
-"""plan.cu and table.cuh."""
+"""plan.cu, step.cuh and table.cuh."""
 
 import ctypes
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgraph.kernels.operands import KINDS, LARGEST_INT
+from stepgraph.kernels.operands import KINDS, LARGEST_INT, Values
 from stepgraph.kernels.schedule import TILE_TOKENS
 from stepgraph.kernels.structs import MergeTask, Segment, Share
 from stepgraph.kernels.twins.operands import read_values
@@ -70,20 +70,27 @@ class _Row(NamedTuple):
         return ceil_div(self.length, TILE_TOKENS) - self.first_tile
 
 
-def _live_rows(args: Any) -> list[_Row]:
-    """Also fills in `pages_needed`, and flags the bad rows."""
+def read_lengths(args: Any) -> list[int]:
+    """Stores the table first. A length is -1 if it is negative, or more than the table holds."""
+    if args.progress:
+        numpy_at(args.progress, (1,), INT64)[0] = args.position
+    if args.table.given:
+        _store_table(args.plan, args.table)
+    given = Values.from_buffer_copy(args.lengths)
+    given.data = given.data or ctypes.addressof(args.few_lengths)
+    lengths = read_values(given, args.rows, INT64)
+    rows, width = numpy_at(args.plan.table_shape, (2,), INT32).tolist()
+    room = np.where(np.arange(args.rows) < rows, min(width * args.page_size, args.max_length), 0)
+    return [*map(int, np.where((lengths < 0) | (lengths > room), -1, lengths))]
+
+
+def prepare_rows(args: Any, lengths: list[int], counts: list[int]) -> list[_Row]:
+    """Fills in `pages_needed`, flags the bad rows, and returns those that see a key."""
     table, needed = table_of(args.plan), pages_needed_of(args.plan)
-    table_rows, width = numpy_at(args.plan.table_shape, (2,), INT32).tolist()
-    if args.lengths.data:
-        lengths = read_values(args.lengths, args.rows, INT64).tolist()
-    else:
-        lengths = args.few_lengths[: args.rows]
-    counts = read_values(args.counts, args.rows, INT64).tolist()
     needed[:] = 0
     rows = []
     for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-        room = min(width * args.page_size, args.max_length) if row < table_rows else 0
-        if not (0 <= length <= room and 0 <= count <= args.query_tokens):
+        if length < 0:
             needed[row], errors_of(args.plan)[row] = BAD_ROW, 1
         elif length and count:
             begin = max(0, length - count + 1 - args.window)
@@ -119,11 +126,9 @@ def _cut(args: Any, row: _Row, start: int, share: int) -> Iterator[tuple[int, in
 
 
 def plan(args: Any) -> None:
-    if args.progress:
-        numpy_at(args.progress, (1,), INT64)[0] = args.position
-    if args.table.given:
-        _store_table(args.plan, args.table)
-    rows = _live_rows(args)
+    counts = read_values(args.queries, args.rows, INT64)
+    lengths = np.where((counts < 0) | (counts > args.query_tokens), -1, read_lengths(args))
+    rows = prepare_rows(args, lengths.tolist(), counts.tolist())
     total = sum(_cost(args, row) for row in rows)
     share = max(ceil_div(total - args.row_cost, args.groups), args.least_share)
     shares, segments = items_at(args.plan.shares, Share), items_at(args.plan.segments, Segment)

@@ -1,0 +1,145 @@
+"""Checks a prefill call's own arguments, and enqueues it forward or backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stepgraph.graphs.checks import check_range, checked, checked_indices
+from stepgraph.graphs.layer import mark_named_numbers
+from stepgraph.graphs.step import Step, checked_step
+from stepgraph.kernels.attend import Layer
+from stepgraph.kernels.cache import Cache
+from stepgraph.kernels.geometry import Geometry
+from stepgraph.kernels.prefill.backward import (
+    Gradients,
+    backward_launches,
+    backward_limits,
+    scratch_floats,
+)
+from stepgraph.kernels.prefill.forward import forward_launches, forward_limits
+from stepgraph.kernels.prefill.plan import Limits, PrefillState
+from stepgraph.kernels.prefill.problem import Call
+from stepgraph.runtime.array import result_like
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.dtypes import FLOAT32, INT64, UINT8
+from stepgraph.runtime.launch import Launch
+from stepgraph.runtime.queue import Queue
+from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.views import view
+
+Planner = Callable[[Queue, PrefillState], Launch]
+
+
+def checked_flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def checked_prefill_step(
+    device: Device, lengths: Any, table: Any, starts: Any, most_tokens: int, limit: str
+) -> Step:
+    step = checked_step(device, lengths, table)
+    if starts is None:
+        return step
+    starts = checked_indices(starts, "query_starts", device)
+    if starts.size != step.lengths.size + 1:
+        raise ValueError(
+            f"query_starts must have one more entry than the {step.lengths.size} of lengths, "
+            f"got {starts.size}"
+        )
+    if isinstance(starts, np.ndarray):
+        check_range(starts, "query_starts", most_tokens, limit)
+        if starts[0]:
+            raise ValueError(f"query_starts must begin with 0, got {starts[0]}")
+        if len(falls := np.flatnonzero(np.diff(starts.astype(INT64)) < 0)):
+            before, after = starts[falls[0] : falls[0] + 2]
+            raise ValueError(f"query_starts must never fall, but {after} follows {before}")
+    return step._replace(queries=starts)
+
+
+def check_ragged_or_even(q: Strided, has_starts: bool) -> None:
+    if has_starts and q.ndim == 4:
+        raise ValueError(f"with query_starts, q must be [tokens, heads, dim], got {q.shape}")
+    if not has_starts and q.ndim == 3:
+        raise ValueError(
+            f"without query_starts, q must be [batch, tokens, heads, dim], got {q.shape}"
+        )
+
+
+def _submit(queue: Queue, layer: Layer, plans: tuple[Launch, ...], launches: list[Launch]) -> None:
+    if queue.recorder is not None:
+        for launch in launches:
+            if problem := getattr(launch.arguments, "problem", None):
+                mark_named_numbers(launch, layer, problem)
+    queue.submit(*plans, *launches)
+
+
+def enqueue_prefill(queue: Queue, call: Call, *plans: Launch) -> None:
+    _submit(queue, call.layer, plans, forward_launches(call))
+
+
+def _own_state(queue: Queue, limits: Limits) -> PrefillState:
+    """The plan writes all of it that is read, so it need not start as zeros."""
+    return PrefillState(limits, queue.scratch((limits.size,), UINT8))
+
+
+def _tokens(layer: Layer) -> int:
+    return int(np.prod(layer.q.shape[:-2]))
+
+
+def run_forward(
+    queue: Queue,
+    geometry: Geometry,
+    layer: Layer,
+    causal: bool,
+    planner: Planner,
+    given: tuple[Any, Any, Any],
+    return_lse: bool,
+) -> Any:
+    """A whole call with state of its own. `given` is the caller's `q`, `out` and `lse`."""
+    q, out, lse = given
+    state = _own_state(queue, forward_limits(geometry, _tokens(layer), queue.device.properties))
+    plan = planner(queue, state)
+    if out is None:
+        out = result_like(q, layer.q, layer.out_shape, layer.q.dtype, queue)
+        layer.out = view(out, "out")
+    if return_lse and lse is None:
+        lse = result_like(q, layer.q, layer.q.shape[:-1], FLOAT32, queue)
+        layer.lse = view(lse, "lse")
+    enqueue_prefill(queue, Call(state, layer, causal), plan)
+    return (out, lse) if return_lse else out
+
+
+def run_backward(
+    queue: Queue,
+    geometry: Geometry,
+    layer: Layer,
+    causal: bool,
+    planner: Planner,
+    d_out: Any,
+    results: dict[str, tuple[Any, Any]],
+) -> tuple[Any, ...]:
+    """`results` has, for each gradient's name, the caller's input and where it goes, or None."""
+    device, cache = queue.device, layer.cache
+    if layer.out is None or layer.lse is None:
+        raise TypeError("out and lse must be those of the forward call, got None")
+    upstream = checked(d_out, "d_out", device, [geometry.dtype], layer.out_shape)
+    state = _own_state(queue, backward_limits(geometry, _tokens(layer), device.properties))
+    plan = planner(queue, state)
+    inputs = layer.q, cache.keys, cache.values, layer.sinks
+    made, views = [], []
+    for (name, (like, target)), found in zip(results.items(), inputs, strict=True):
+        if found is None:
+            continue
+        if target is None:
+            target = result_like(like, found, found.shape, found.dtype, queue)
+        made.append(target)
+        views.append(checked(target, name, device, [found.dtype], found.shape, written=True))
+    d_cache = Cache(views[1], views[2], cache.dtype)
+    gradients = Gradients(upstream, views[0], d_cache, views[3] if len(views) > 3 else None)
+    call = Call(state, layer, causal)
+    scratch = queue.scratch((sum(scratch_floats(call)),), FLOAT32)
+    _submit(queue, layer, (plan,), backward_launches(call, gradients, scratch))
+    return tuple(made)

@@ -1,0 +1,207 @@
+// Attention for many queries a row. Grid: a block a multiprocessor, each claiming work (work.cuh).
+//
+// A block holds 64 queries for each consumer, and streams the keys and values that they see. While
+// a consumer turns one tile's scores into weights, its tensor cores add the last tile's values.
+#include "../score.cuh"
+#include "products.cuh"
+#include "work.cuh"
+
+namespace stepgraph {
+
+template <class C>
+struct ForwardShared {
+  Panel<typename C::Query, 64 * C::kConsumers, C::kHeadDim> queries[C::kHeldStages];
+  Panel<typename C::Query, C::kStreamed, C::kHeadDim> keys[C::kStages];
+  Panel<typename C::Query, C::kStreamed, C::kValueDim> values[C::kStages];
+  Work work[C::kHeldStages];
+  Gates<C::kHeldStages> query_gates;
+  Gates<C::kStages> key_gates, value_gates;
+  int mailbox[2];
+};
+
+template <class C>
+void produce(const Problem& problem, ForwardShared<C>& shared) {
+  using Stored = typename C::Stored;
+  Cursor<C::kHeldStages> queries(shared.query_gates);
+  Cursor<C::kStages> keys(shared.key_gates), values(shared.value_gates);
+  Claims<C, false> claims(problem, shared.mailbox);
+  for (Work work = claims.first();; work = claims.next()) {
+    int key = work.begin + shared.keys[0].own_row();
+    Slot ahead = find_slot(problem, work.row, key, key < work.end);
+    const int stage = queries.await_empty();
+    if (threadIdx.x == 0) shared.work[stage] = work;
+    if (work.begin < work.end) {
+      auto& panel = shared.queries[stage];
+      const Query<C::kGroup> query(work, work.first + panel.own_row());
+      panel.template load<C::kAligned>(query.in(problem.q, work), problem.q);
+    }
+    queries.publish();
+    if (work.row < 0) return;
+#pragma unroll 1
+    for (int first = work.begin; first < work.end; first += C::kStreamed) {
+      // Loads return in order, so the next tile's page is asked for before this tile's rows.
+      const Slot slot = ahead;
+      const char* key_row = slot.in(problem.k_pages, work.kv_head);
+      const char* value_row = slot.in(problem.v_pages, work.kv_head);
+      key += C::kStreamed;
+      ahead = find_slot(problem, work.row, key, key < work.end);
+      shared.keys[keys.await_empty()].template load<Stored, C::kAligned>(key_row, problem.k_pages);
+      keys.publish();
+      shared.values[values.await_empty()].template load<Stored, C::kAligned>(value_row,
+                                                                             problem.v_pages);
+      values.publish();
+    }
+  }
+}
+
+// The running softmax of one of a thread's two queries.
+template <class C, int kHalf>
+struct Running {
+  static constexpr int kScores = C::kStreamed / 2;
+
+  const Query<C::kGroup> query;
+  const Sight sight;
+  const float slope;
+  float max = kLowest;
+  float total = 0;  // of this thread's keys alone
+  float shrink;     // what the last tile's larger maximum scales the earlier sums by
+
+  Running(const Problem& problem, const Work& work)
+      : query(work, work.first + held_row(kHalf)),
+        sight(problem, work.span, query.position),
+        slope(ScoreRule<C>::slope_of(problem.alibi_slopes, query.head)) {}
+
+  bool sees_all(int first) const { return sight.has(first) && sight.has(first + C::kStreamed - 1); }
+
+  // Calls `visit(value, its column in the tile)` for this query's half of a fragment.
+  template <int kCount, class Visit>
+  static void each(float (&fragment)[kCount], Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i / 2 % 2 == kHalf) visit(fragment[i], streamed_row(i));
+    }
+  }
+
+  void score(const ScoreRule<C>& rule, int first, float (&scores)[kScores]) const {
+    each(scores, [&](float& score, int key) {
+      score = rule.apply(score, slope, abs(query.position - first - key));
+    });
+  }
+
+  void mask(int first, float (&scores)[kScores]) const {
+    each(scores, [&](float& score, int key) {
+      if (!sight.has(first + key)) score = minus_infinity();
+    });
+  }
+
+  void weigh(float (&scores)[kScores]) {
+    float highest = max;
+    each(scores, [&](float score, int) { highest = fmaxf(highest, score); });
+    highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
+    highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
+    shrink = power_of_two(max - highest);
+    max = highest;
+    total *= shrink;
+    each(scores, [&](float& score, int) { total += score = power_of_two(score - max); });
+  }
+
+  void finish(const ForwardArguments& args, const Work& work,
+              const float (&sums)[sums_for(C::kValueDim)], float v_scale) {
+    total += __shfl_xor_sync(kAllLanes, total, 1);
+    total += __shfl_xor_sync(kAllLanes, total, 2);
+    if (work.bad) total = not_a_number();
+    const Results& results = args.results;
+    const float sink = load_sink(results, query.head);
+    const bool wanted = query.exists && query.token < args.problem.tokens;
+    each_four<C::kValueDim>(sums, kHalf, v_scale, [&](int column, float4 four) {
+      if (!wanted) return;
+      Destination<typename C::Query>(results, work.row, query.token, query.head, column)
+          .finish({max, total, four}, sink, results);
+    });
+  }
+};
+
+template <class C>
+void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
+  using T = typename C::Query;
+  using P = Products<T>;
+  constexpr bool kScaled = kSame<typename C::Stored, Float8>;
+  constexpr int kThreads = kWarpgroup * C::kConsumers;
+  const Problem& problem = args.problem;
+  fill_spare_tokens<T>(problem, args.results, problem.kv_heads * C::kGroup, C::kValueDim,
+                       blockIdx.x * kThreads + threadIdx.x - kWarpgroup, gridDim.x * kThreads);
+
+  Cursor<C::kHeldStages> queries(shared.query_gates);
+  Cursor<C::kStages> keys(shared.key_gates), values(shared.value_gates);
+#ifdef NOTURNS
+  const Turns<false> turns;
+#else
+  const Turns<P::kAsynchronous && C::kConsumers == 2> turns;
+#endif
+  for (;;) {
+    const int stage = queries.await_full();
+    const Work work = shared.work[stage];
+    if (work.row < 0) return;
+    const float k_scale = kScaled ? load_number(args.k_scale, work.kv_head) : 1;
+    const ScoreRule<C> rule(problem.scale * k_scale, problem.soft_cap);
+    Running<C, 0> upper(problem, work);
+    Running<C, 1> lower(problem, work);
+    float sums[sums_for(C::kValueDim)] = {};
+
+    if (work.begin < work.end) {
+      float scores[C::kStreamed / 2];
+      Weights<T, C::kStreamed / 2> weights;
+      const auto weigh = [&](int first) {
+        keys.release();
+        upper.score(rule, first, scores), lower.score(rule, first, scores);
+        if (!__all_sync(kAllLanes, upper.sees_all(first) && lower.sees_all(first))) {
+          upper.mask(first, scores), lower.mask(first, scores);
+        }
+        upper.weigh(scores), lower.weigh(scores);
+      };
+      P::multiply(scores, shared.queries[stage], shared.keys[keys.await_full()]);
+      P::template wait<0>(scores);
+      weigh(work.begin);
+      weights.set(scores);
+#pragma unroll 1
+      for (int first = work.begin + C::kStreamed; first < work.end; first += C::kStreamed) {
+        const int key_stage = keys.await_full();
+        turns.take();
+        P::multiply(scores, shared.queries[stage], shared.keys[key_stage]);
+        P::accumulate(sums, weights, shared.values[values.await_full()]);
+        turns.pass();
+        P::template wait<1>(scores);
+        weigh(first);
+        P::template wait<0>(sums);
+        values.release();
+        weights.set(scores);
+        upper.each(sums, [&](float& sum, int) { sum *= upper.shrink; });
+        lower.each(sums, [&](float& sum, int) { sum *= lower.shrink; });
+      }
+      queries.release();
+      P::accumulate(sums, weights, shared.values[values.await_full()]);
+      P::template wait<0>(sums);
+      values.release();
+    } else {
+      queries.release();
+    }
+    const float v_scale = kScaled ? load_number(args.v_scale, work.kv_head) : 1;
+    upper.finish(args, work, sums, v_scale), lower.finish(args, work, sums, v_scale);
+  }
+}
+
+template <class Config>
+__global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
+    prefill(const __grid_constant__ ForwardArguments args) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<ForwardShared<Config>*>(memory);
+  static_assert(sizeof(shared) <= Config::kSharedBytes);
+  if (threadIdx.x == 0) {
+    shared.query_gates.init(Config::kConsumers);
+    shared.key_gates.init(Config::kConsumers);
+    shared.value_gates.init(Config::kConsumers);
+  }
+  divide_block<Config>([&] { produce(args.problem, shared); }, [&] { consume(args, shared); });
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,143 @@
+// A block is a producer, warpgroup 0, which fills panels, and one or two consumers, which multiply
+// them. CUTLASS's barriers and pipelines are only for sm_90 and later, so these are in PTX.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/util.hpp>
+
+#include "../operands.cuh"
+
+namespace stepgraph {
+
+constexpr int kWarpgroup = 128;
+
+// The shuffle tells the compiler that a warp never diverges on this.
+inline int consumer_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) - 1; }
+
+// Orders ordinary writes to shared memory before wgmma's reads.
+inline void fence_for_wgmma() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+struct Barrier {
+  unsigned long long state;
+
+  unsigned address() const { return cute::cast_smem_ptr_to_uint(&state); }
+
+  void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  // Holds the phase open until this thread's copies have landed.
+  void await_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  void wait(unsigned parity) const {
+    asm volatile(
+        "{ .reg .pred done; WAIT:"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+#else
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+#endif
+        "@!done bra WAIT; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+template <int kStages>
+struct Gates {
+  Barrier full[kStages], empty[kStages];
+
+  void init(int consumers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(kWarpgroup);
+      empty[stage].init(4 * consumers);
+    }
+  }
+};
+
+// One side's place in a ring of stages.
+template <int kStages>
+class Cursor {
+ public:
+  explicit Cursor(Gates<kStages>& gates) : gates(gates) {}
+
+  int await_empty() const {
+    gates.empty[stage].wait(parity ^ 1);
+    return stage;
+  }
+  void publish() {
+    gates.full[stage].await_copies();
+    gates.full[stage].arrive();
+    advance();
+  }
+
+  int await_full() const {
+    gates.full[stage].wait(parity);
+#ifndef NOFENCE
+    fence_for_wgmma();
+#endif
+    return stage;
+  }
+  void release() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) gates.empty[stage].arrive();
+    advance();
+  }
+
+ private:
+  void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+
+  Gates<kStages>& gates;
+  int stage = 0;
+  unsigned parity = 0;
+};
+
+// Two consumers take turns to start their products, so that one's softmax runs beside the other's.
+template <bool kOn>
+class Turns {
+ public:
+  Turns() {
+    if (own == 1) pass();
+  }
+  ~Turns() {
+    if (own == 0) take();
+  }
+  void take() const {
+    if constexpr (kOn) asm volatile("bar.sync %0, 256;" ::"r"(2 + own) : "memory");
+  }
+  void pass() const {
+    if constexpr (kOn) asm volatile("bar.arrive %0, 256;" ::"r"(3 - own) : "memory");
+  }
+
+ private:
+  const int own = consumer_index();
+};
+
+inline void sync_producer() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+
+// On Hopper the producer hands most of its registers to two consumers.
+template <class Config, class Produce, class Consume>
+void divide_block(Produce produce, Consume consume) {
+  constexpr int kKept = Config::kProducerRegisters, kTaken = (3 * 168 - kKept) / 2;
+  __syncthreads();
+  if (consumer_index() < 0) {
+    if constexpr (Config::kConsumers == 2) cutlass::arch::warpgroup_reg_dealloc<kKept>();
+    produce();
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  } else {
+    if constexpr (Config::kConsumers == 2) cutlass::arch::warpgroup_reg_alloc<kTaken>();
+    consume();
+  }
+}
+
+}  // namespace stepgraph

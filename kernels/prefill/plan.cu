@@ -1,0 +1,87 @@
+// Plans a prefill step. Grid: 1 + up to max_batch blocks. Block 0 numbers the rows' tiles, and the
+// others prepare a row each.
+#include "../step.cuh"
+#include "spans.cuh"
+
+namespace stepgraph {
+
+// The fields that PlanArguments also has mean the same.
+struct PrefillPlanArguments {
+  PrefillPlan plan;
+  Values lengths;
+  Values queries;  // `rows` + 1 starts, or null
+  long long* progress;
+  long long position;
+  int rows;
+  int max_length;
+  int page_size;
+  int window;
+  int max_tokens;
+  int even_rows;  // -1, or q is [even_rows, even_tokens, ...] and there are no starts
+  int even_tokens;
+  int own_pages;  // row r has page r alone, as in a batch that is not paged
+  int group;
+  int tile_queries;
+  int tile_keys;  // 0 if there is no backward pass
+  int few_lengths[256];
+  TableChange table;
+};
+
+// -1 if it is missing or out of range.
+inline int read_start(const PrefillPlanArguments& args, int row) {
+  if (args.even_rows >= 0) return min(row, args.even_rows) * args.even_tokens;
+  if (!args.queries.data) return args.rows ? -1 : 0;
+  const long long start = load_index(args.queries, min(row, args.rows));
+  return start < 0 || start > args.max_tokens || (row == 0 && start) ? -1 : start;
+}
+
+// A `count` of -1 breaks the step.
+inline Span read_span(const PrefillPlanArguments& args, int row) {
+  const int start = read_start(args, row), stop = read_start(args, row + 1);
+  int length = read_length(args, row);
+  if (args.even_rows >= 0 && row >= args.even_rows && length) length = -1;
+  return {start, start < 0 || stop < start ? -1 : stop - start, length};
+}
+
+inline Row read_row(const PrefillPlanArguments& args, int row) {
+  const Span span = read_span(args, row);
+  return visible_row(span.length, max(span.count, 0), args.window);
+}
+
+template <int kThreads>
+void number_tiles(const PrefillPlanArguments& args) {
+  const PrefillPlan& plan = args.plan;
+  int tiles = 0, key_tiles = 0;
+  bool broken = false;
+  for (int base = 0; base < plan.max_batch; base += kThreads) {
+    const int index = base + threadIdx.x;
+    Span span = index < plan.max_batch ? read_span(args, index) : Span{};
+    broken |= span.count < 0;
+    const int count = max(span.count, 0);
+    const Row row = visible_row(span.length, count, args.window);
+    const int keys = row.length - row.begin;
+    span.begin = row.begin;
+    span.first_tile = scan<kThreads>(ceil_div(count * args.group, args.tile_queries), tiles);
+    span.first_key_tile =
+        scan<kThreads>(args.tile_keys ? ceil_div(keys, args.tile_keys) : 0, key_tiles);
+    if (index < plan.max_batch) plan.spans[index] = span;
+  }
+  broken = __syncthreads_or(broken);
+  if (threadIdx.x > 0) return;
+  *plan.totals = broken ? Totals{args.rows, 0, 0, 0, 1}
+                        : Totals{args.rows, read_start(args, plan.max_batch), tiles, key_tiles};
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, 2)
+    plan_prefill(const __grid_constant__ PrefillPlanArguments args) {
+  if (blockIdx.x == 0) return number_tiles<Config::kThreads>(args);
+  if (args.own_pages && threadIdx.x == 0) {
+    for (int row = blockIdx.x - 1; row < args.plan.max_batch; row += gridDim.x - 1) {
+      args.plan.table[row] = row;
+    }
+  }
+  prepare_rows<Config::kThreads>(args);
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,126 @@
+"""A prefill step's state on the device, and the launches that fill it: plan.cu."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+from stepgraph.kernels.geometry import Geometry
+from stepgraph.kernels.operands import KINDS, LARGEST_INT, Values, values_of
+from stepgraph.kernels.prefill.structs import (
+    FOLDER,
+    PrefillPlan,
+    PrefillPlanArguments,
+    Span,
+    Totals,
+)
+from stepgraph.kernels.state import PLAN_THREADS, State, TableChange, section_bytes, whole_table
+from stepgraph.kernels.twins import prefill_plan as twin
+from stepgraph.runtime.dtypes import INT32
+from stepgraph.runtime.launch import Launch, Template
+from stepgraph.runtime.memory import ceil_div, round_up
+from stepgraph.runtime.strided import Strided
+
+MAX_QUERIES = 1 << 29  # tokens times query heads
+PREFILL_PLAN = Template(
+    FOLDER / "plan.cu", "plan_prefill", PrefillPlanArguments, twin.plan, {"kThreads": PLAN_THREADS}
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a plan is made for. `tile_keys` is 0 without a backward pass."""
+
+    geometry: Geometry
+    max_tokens: int
+    tile_queries: int
+    tile_keys: int = 0
+
+    def __post_init__(self) -> None:
+        geometry = self.geometry
+        if self.max_tokens * geometry.query_heads > MAX_QUERIES:
+            raise ValueError(
+                f"max_tokens, or the tokens of q, times query_heads must be at most "
+                f"{MAX_QUERIES:,}, got {self.max_tokens:,} and {geometry.query_heads}"
+            )
+        row_tiles = ceil_div(geometry.max_length, self.tile_keys) if self.tile_keys else 0
+        if geometry.max_batch * row_tiles * geometry.kv_heads > LARGEST_INT // 2:
+            raise ValueError("block_table has too many rows and columns for a backward pass")
+
+    @property
+    def sections(self) -> dict[str, int]:
+        spans = self.geometry.max_batch * ctypes.sizeof(Span)
+        return section_bytes(self.geometry, totals=ctypes.sizeof(Totals), spans=spans)
+
+    @property
+    def size(self) -> int:
+        return sum(self.sections.values()) + sum(self.even_sections.values())
+
+    @property
+    def even_sections(self) -> dict[str, int]:
+        return {name: self.sections[name] for name in ("totals", "spans", "pages_needed")}
+
+
+class PrefillState(State):
+    """An even q shows its token count only when it comes, so it gets a plan of its own then."""
+
+    queries_name = "query_starts"
+
+    def __init__(self, limits: Limits, memory: Strided) -> None:
+        super().__init__(limits.geometry, memory, PrefillPlan, limits.sections)
+        self.limits = limits
+        self.even_plan = PrefillPlan.from_buffer_copy(self.plan)
+        pointer = round_up(self.table.pointer - memory.pointer + self.table.nbytes, 128)
+        for name, size in limits.even_sections.items():
+            setattr(self.even_plan, name, memory.pointer + pointer)
+            pointer += size
+
+    def plan_for(self, q: Strided) -> Any:
+        return self.even_plan if q.ndim == 4 else self.plan
+
+    def launch(
+        self,
+        lengths: Strided,
+        queries: Strided | None,
+        table: Strided | None,
+        q: Strided | None = None,
+    ) -> Launch:
+        args = self._arguments(q, lengths=values_of(lengths), rows=lengths.size)
+        args.queries = values_of(queries)
+        if table is not None:
+            args.table = whole_table(table, self.geometry.table_columns)
+        return self._launch(args, lengths, queries, table)
+
+    def even_launch(self, q: Strided) -> Launch:
+        """Plans for `q` from the snapshot that the last update took."""
+        lengths = self.plan.spans + Span.length.offset
+        values = Values(lengths, ctypes.sizeof(Span), KINDS.index(INT32))
+        return self._launch(self._arguments(q, lengths=values, rows=self.geometry.max_batch))
+
+    def unpaged_launch(self, q: Strided, length: int) -> Launch:
+        """Row r of `q` has `length` keys, in page r."""
+        rows, same = q.shape[0], Values(stride=0, kind=KINDS.index(INT32))
+        table = TableChange(given=1, rows=rows, width=1)
+        args = self._arguments(q, lengths=same, rows=rows, table=table, own_pages=1)
+        args.few_lengths[0] = length
+        return self._launch(args)
+
+    def _arguments(self, q: Strided | None, **fields: Any) -> Any:
+        geometry, limits = self.geometry, self.limits
+        even = q.shape[:2] if q is not None and q.ndim == 4 else (-1, 0)
+        return PrefillPlanArguments(
+            plan=self.plan if q is None else self.plan_for(q),
+            max_length=geometry.max_length,
+            page_size=geometry.page_size,
+            window=geometry.window,
+            max_tokens=limits.max_tokens,
+            even_rows=even[0],
+            even_tokens=even[1],
+            group=geometry.group,
+            tile_queries=limits.tile_queries,
+            tile_keys=limits.tile_keys,
+            **fields,
+        )
+
+    def _launch(self, args: Any, *arrays: Strided | None) -> Launch:
+        device, keep = self.memory.place, (self.memory, *arrays)
+        return Launch(PREFILL_PLAN, device, self.plan_grid, PLAN_THREADS, args, keep)

@@ -1,0 +1,88 @@
+"""Block shapes of forward.cu and backward.cu: the largest that fit registers and shared memory."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from stepgraph.runtime.device import Properties
+from stepgraph.runtime.dtypes import FLOAT32, DType
+from stepgraph.runtime.memory import round_up
+
+_SMALL_BYTES = 1024  # for gates, work and padding
+_STATS_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Heads:
+    dtype: DType
+    head_dim: int
+    value_dim: int
+
+    def row_bytes(self, *dims: int) -> int:
+        """Of panels (panel.cuh)."""
+        return sum(round_up(dim * self.dtype.itemsize, 128) for dim in dims)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    consumers: int
+    streamed: int  # rows in a stage
+    stages: int
+    held_stages: int
+    shared_bytes: int
+
+    @property
+    def held(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.consumers)
+
+
+def _sums(*dims: int) -> int:
+    return sum(round_up(dim, 64) // 2 for dim in dims)
+
+
+def _fit(heads: Heads, properties: Properties, sums: int, *, backward: bool) -> Tiling | None:
+    hopper, single = properties.capability == 90, heads.dtype == FLOAT32
+    wgmma = hopper and not single
+    both = heads.row_bytes(heads.head_dim, heads.value_dim)
+    held_bytes = both if backward else heads.row_bytes(heads.head_dim)
+    sizes = (128, 64, 32) if wgmma else (16,) if single else (64, 32, 16)
+    for stages, consumers, streamed in itertools.product((2, 1), (2, 1), sizes):
+        # A thread's registers for fragments, of 255, 232 (see divide_block) or 168 in all.
+        budget = 192 if wgmma else 176 if consumers == 1 else 144 if hopper else 96
+        if sums + (streamed if backward else streamed * 3 // 4) > budget:
+            continue
+        stage_bytes = streamed * (both + backward * _STATS_BYTES)
+        for held_stages in 2, 1:
+            shared = held_stages * 64 * consumers * held_bytes + stages * stage_bytes
+            if (shared := round_up(shared + _SMALL_BYTES, 1024)) <= properties.shared_bytes:
+                return Tiling(consumers, streamed, stages, held_stages, shared)
+    return None
+
+
+def _needed(tiling: Tiling | None, heads: Heads, properties: Properties) -> Tiling:
+    if tiling is None:
+        raise ValueError(
+            f"{heads.dtype} heads of {heads.head_dim} and {heads.value_dim} do not fit in the "
+            f"shared memory of {properties.name}: use smaller heads, or a 16-bit dtype"
+        )
+    return tiling
+
+
+@functools.cache
+def forward_tiling(heads: Heads, properties: Properties) -> Tiling:
+    tiling = _fit(heads, properties, _sums(heads.value_dim), backward=False)
+    return _needed(tiling, heads, properties)
+
+
+@functools.cache
+def backward_tilings(heads: Heads, properties: Properties) -> tuple[Tiling, Tiling, bool]:
+    """For dQ; for dK and dV; and whether those two share a pass."""
+    dims = heads.head_dim, heads.value_dim
+    queries = _fit(heads, properties, _sums(dims[0]), backward=True)
+    joint = _fit(heads, properties, _sums(*dims), backward=True)
+    keys = joint or _fit(heads, properties, _sums(max(dims)), backward=True)
+    return _needed(queries, heads, properties), _needed(keys, heads, properties), bool(joint)
