@@ -13,6 +13,7 @@ from problems import (
     Problem,
     assert_same_bits,
     host,
+    huge_cache,
     library_of,
     put,
 )
@@ -99,13 +100,7 @@ def test_pages_beyond_32_bit_offsets(device, tmp_path):
     expected, _ = layer.solve()
     stored = np.stack([problem.k_pages, problem.v_pages], axis=1)[problem.table[0]]
 
-    pages, shape = [32768, 65536, 131072], (131074, *low.shape[1:])  # 8 GiB
-    if device == "cpu":  # a sparse file, so that only the pages in use take any room
-        joint = np.asarray(np.memmap(tmp_path / "cache", np.uint16, "w+", shape=shape))
-        (tmp_path / "cache").unlink()
-        joint = sg.asarray(joint.view(low.dtype), device=device)
-    else:
-        joint = sg.empty(shape, low.dtype, device=device)
+    pages, joint = [32768, 65536, 131072], huge_cache(low, device, tmp_path)
     for page, contents in zip(pages, low, strict=True):
         joint[page].copy_from(contents)
     k, v = joint[:, 0], joint[:, 1]

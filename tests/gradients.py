@@ -1,0 +1,109 @@
+"""Gradients of dense float64 attention by PyTorch's autograd. It imports nothing from stepgraph.
+
+A gradient is a sum whose terms may cancel: that of a query with one key is exactly 0, whatever its
+terms' rounding. So each vector's error is measured against its own size or, if that is larger, the
+size that its terms would give with random signs. Where it has no terms, only zeros will do.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 1e-4}
+LEAST_WEIGHT = 2.0**-14  # below this, float16 holds a weight with fewer bits
+
+
+class Gradient(NamedTuple):
+    value: np.ndarray  # [..., dim]
+    usual_size: np.ndarray  # [...]
+
+    def at(self, index):
+        return Gradient(self.value[index], self.usual_size[index])
+
+    def assert_matches(self, actual, name, dtype=None):
+        tolerance = TOLERANCES[(dtype or actual.dtype).name]
+        assert actual.shape == self.value.shape, name
+        error = np.linalg.norm(actual.astype(np.float64) - self.value, axis=-1)
+        size = np.maximum(np.linalg.norm(self.value, axis=-1), self.usual_size)
+        wrong = ~(error <= tolerance * size)
+        if wrong.any():
+            first = tuple(np.argwhere(wrong)[0].tolist())
+            raise AssertionError(
+                f"{name}: {wrong.sum()} of {wrong.size} vectors are off by more than {tolerance}; "
+                f"at {first} the error is {error[first]:.3g} and the size {size[first]:.3g}"
+            )
+
+
+class Autograd:
+    """`out`, `dq`, `dk`, `dv` and `d_sinks` of a `Prompts`. The last is [heads, 1], or None."""
+
+    def __init__(self, prompts):
+        self._torch = torch = pytest.importorskip("torch")
+        torch.set_num_threads(1)
+        options = prompts.score_options()
+        self._scale = options["scale"] or prompts.q.shape[-1] ** -0.5
+        self._cap, self._slopes = options["soft_cap"], options["alibi_slopes"]
+        sinks = (
+            np.full(prompts.q.shape[1], -np.inf) if options["sinks"] is None else options["sinks"]
+        )
+        arrays = prompts.q, prompts.k_pages, prompts.v_pages, sinks[:, None]
+        self._leaves = [self._tensor(x).requires_grad_() for x in arrays]
+        self._squares = [np.zeros(x.shape[:-1]) for x in arrays]
+        self.out = np.zeros(prompts.d_out.shape)
+        loss = sum(self._row(prompts, row) for row in range(len(prompts.lengths)))
+        values = torch.autograd.grad(loss, self._leaves)
+        self.dq, self.dk, self.dv, d_sinks = (
+            Gradient(value.numpy(), np.sqrt(squares))
+            for value, squares in zip(values, self._squares, strict=True)
+        )
+        self.d_sinks = None if options["sinks"] is None else d_sinks
+
+    def _tensor(self, values):
+        return self._torch.from_numpy(values.astype(np.float64))
+
+    def _row(self, prompts, row):
+        torch, (q, k, v, sinks) = self._torch, self._leaves
+        seen, visible, distance = prompts.sight(row)
+        live = visible.any(axis=1)  # a softmax over nothing has no gradient
+        tokens = np.arange(len(q))[prompts.tokens(row)][live]
+        slots, visible = prompts.locate(row, seen), torch.from_numpy(visible[live])
+        group = q.shape[1] // k.shape[2]
+        q, d_out = q[tokens], self._tensor(prompts.d_out[tokens])
+        k, v = (x[slots].repeat_interleave(group, dim=1) for x in (k, v))
+
+        scores = self._scale * torch.einsum("ihd,jhd->hij", q, k)
+        if self._cap is not None:
+            scores = self._cap * torch.tanh(scores / self._cap)
+        if self._slopes is not None:
+            scores = scores - self._tensor(self._slopes[:, None, None] * distance[live])
+        columns = scores.masked_fill(~visible, -np.inf), sinks[:, None].expand(-1, len(q), 1)
+        weights = torch.cat(columns, dim=2).softmax(dim=2)
+        out = torch.einsum("hij,jhd->ihd", weights[..., :-1], v)
+
+        self.out[tokens] = out.detach().numpy()
+        squares = (x.detach().square().sum(2).T.numpy() for x in (q, k, v, out, d_out))
+        self._add_sizes(tokens, slots, weights.detach().numpy(), visible.numpy(), *squares)
+        return (out * d_out).sum()
+
+    def _add_sizes(self, tokens, slots, weights, visible, q, k, v, out, d_out):
+        """The last five are squared norms, as [head, token]."""
+        of_q, of_k, of_v, of_sinks = self._squares
+        dim, kv_heads = self.out.shape[2], of_k.shape[2]
+        terms = np.maximum(weights, LEAST_WEIGHT) ** 2 * d_out[:, :, None]
+        of_sinks += (terms[..., -1] * out).sum(1) / dim
+        terms = terms[..., :-1] * visible
+        of_scores = terms * v[:, None] * self._scale**2 / dim
+        of_q[tokens] = np.einsum("hij,hj->ih", of_scores, k)
+        for total, by_head in (of_k, np.einsum("hij,hi->hj", of_scores, q)), (of_v, terms.sum(1)):
+            grouped = by_head.reshape(kv_heads, len(q) // kv_heads, len(slots[0]))
+            total[slots] += grouped.sum(1).T
+
+    def assert_matches(self, dq, dk, dv, d_sinks=None):
+        """Host arrays, with the pages token-major."""
+        self.dq.assert_matches(dq, "dq")
+        self.dk.assert_matches(dk, "dk")
+        self.dv.assert_matches(dv, "dv")
+        assert (d_sinks is None) == (self.d_sinks is None)
+        if d_sinks is not None:  # it is as accurate as the `out` that it was computed from
+            self.d_sinks.assert_matches(d_sinks[:, None], "d_sinks", dq.dtype)
