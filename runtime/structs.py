@@ -10,6 +10,7 @@ _SCALARS = {
     "unsigned": ctypes.c_uint32,
     "long long": ctypes.c_int64,
     "float": ctypes.c_float,
+    "double": ctypes.c_double,
 }
 _FIELD = re.compile(r"\s*(?:const )?([\w ]+?)(\*?) (\w+)(?:\[(\d+)\])?\s*")
 

@@ -1,0 +1,154 @@
+"""`rope` and `rope_backward`: the rotary position embedding."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from stepgraph.graphs.checks import Indices, checked, checked_indices, checked_number, on_device
+from stepgraph.kernels.operands import FLOAT_DTYPES, LARGEST_INT
+from stepgraph.kernels.rope import MOST_PAIRS, Rotation, rope_launch
+from stepgraph.runtime.array import result_like
+from stepgraph.runtime.device import CPU
+from stepgraph.runtime.dtypes import FLOAT32, HostArray, get_dtype
+from stepgraph.runtime.queue import Queue, library_of
+from stepgraph.runtime.strided import Strided, layout
+from stepgraph.runtime.views import view
+
+_USUAL_BASE = 10000.0
+_FREQUENCY_DTYPES = FLOAT32, get_dtype("float64")
+
+
+def _checked_input(x: Any, name: str) -> Strided:
+    found = checked(x, name, view(x, name).place, FLOAT_DTYPES)
+    if found.ndim not in (3, 4):
+        raise ValueError(f"{name} must have shape [(batch,) tokens, heads, dim], got {found.shape}")
+    heads, dim = found.shape[-2:]
+    if dim % 2 or not 0 < dim <= 2 * MOST_PAIRS:
+        raise ValueError(f"{name} must have an even head size of 2 to {2 * MOST_PAIRS}, got {dim}")
+    if math.prod(found.shape[:-2]) > LARGEST_INT or heads * dim > LARGEST_INT // 2:
+        raise ValueError(f"{name} has too many tokens or heads: got shape {found.shape}")
+    return found
+
+
+def _checked_positions(positions: Any, period: Any, x: Strided) -> Indices | int:
+    if positions is None:
+        if period is None:
+            return x.shape[-3]
+        if isinstance(period, bool) or not isinstance(period, numbers.Integral):
+            raise TypeError(f"period must be an integer, got {period!r}")
+        if period < 1:
+            raise ValueError(f"period must be at least 1, got {period}")
+        return min(int(period), LARGEST_INT)
+    if period is not None:
+        raise ValueError("positions and period cannot both be given")
+    if isinstance(positions, list | tuple | range):
+        try:
+            axes = np.ndim(positions)
+        except ValueError:
+            raise ValueError("the rows of positions must be of one length") from None
+    else:
+        axes = view(positions, "positions").ndim
+    found = checked_indices(positions, "positions", x.place, 2 if axes == 2 else 1)
+    shapes = dict.fromkeys((x.shape[:-2], x.shape[-3:-2]))
+    if found.shape not in shapes:
+        wanted = " or ".join(map(str, shapes))
+        raise ValueError(f"positions must have shape {wanted}, got {found.shape}")
+    return found
+
+
+def _checked_frequencies(frequencies: Any, base: Any, x: Strided) -> Strided | HostArray | float:
+    if frequencies is None:
+        return _USUAL_BASE if base is None else checked_number(base, "base", positive=True)
+    if base is not None:
+        raise ValueError("base and frequencies cannot both be given")
+    on_host = x.place.is_gpu and not view(frequencies, "frequencies").place.is_gpu
+    found = checked(frequencies, "frequencies", CPU if on_host else x.place, _FREQUENCY_DTYPES)
+    if found.ndim != 1 or not 0 < found.size <= x.shape[-1] // 2:
+        raise ValueError(
+            f"frequencies must have one axis of 1 to {x.shape[-1] // 2} (half the head size), "
+            f"got shape {found.shape}"
+        )
+    return layout(found) if on_host else found
+
+
+def _check_out(out: Any, x: Strided, name: str) -> None:
+    found = checked(out, "out", x.place, [x.dtype], x.shape, written=True)
+    steps = zip(x.shape, x.strides, found.strides, strict=True)
+    same = found.pointer == x.pointer and all(n == 1 or ours == its for n, ours, its in steps)
+    if not same and np.shares_memory(layout(found), layout(x)):
+        raise ValueError(f"out must be {name} itself, or share no memory with it")
+
+
+def _turn(
+    x: Any,
+    positions: Any,
+    period: Any,
+    base: Any,
+    frequencies: Any,
+    interleaved: Any,
+    out: Any,
+    stream: object,
+    *,
+    backward: bool,
+) -> Any:
+    name = "d_out" if backward else "x"
+    found = _checked_input(x, name)
+    where = _checked_positions(positions, period, found)
+    rates = _checked_frequencies(frequencies, base, found)
+    if not isinstance(interleaved, bool | np.bool_):
+        raise TypeError(f"interleaved must be True or False, got {interleaved!r}")
+    if out is not None:
+        _check_out(out, found, name)
+    with Queue(found.place, stream, library_of((found, where, rates))) as queue:
+        rotation = Rotation(
+            where if isinstance(where, int) else on_device(queue, where, "positions"),
+            rates if isinstance(rates, float) else on_device(queue, rates, "frequencies"),
+            bool(interleaved),
+            backward,
+        )
+        if out is None:
+            out = result_like(x, found, found.shape, found.dtype, queue)
+        if found.size:
+            queue.submit(rope_launch(found, view(out, "out"), rotation))
+    return out
+
+
+def rope(
+    x: Any,
+    positions: Any = None,
+    *,
+    period: int | None = None,
+    base: float | None = None,
+    frequencies: Any = None,
+    interleaved: bool = False,
+    out: Any = None,
+    stream: object = None,
+) -> Any:
+    """Turns pair i of each head of `x`, [(batch,) tokens, heads, dim], by position * frequency i.
+
+    A token's position is in `positions`; else it is its index in the flattened batch modulo
+    `period`; else its index in its row. Frequency i is in `frequencies`, else it is
+    `base ** (-2 * i / dim)`, with a base of 10,000 by default. With n frequencies, pair i is
+    elements (i, n + i), or (2i, 2i + 1) if `interleaved`, and any others are copied.
+    Returns `out`, which may be `x`.
+    """
+    return _turn(x, positions, period, base, frequencies, interleaved, out, stream, backward=False)
+
+
+def rope_backward(
+    d_out: Any,
+    positions: Any = None,
+    *,
+    period: int | None = None,
+    base: float | None = None,
+    frequencies: Any = None,
+    interleaved: bool = False,
+    out: Any = None,
+    stream: object = None,
+) -> Any:
+    """The gradient of `rope`'s input, from that of its result: the same turn, backwards."""
+    return _turn(
+        d_out, positions, period, base, frequencies, interleaved, out, stream, backward=True
+    )

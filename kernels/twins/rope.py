@@ -1,0 +1,33 @@
+"""rope.cu."""
+
+from typing import Any
+
+import numpy as np
+
+from stepgraph.kernels.operands import KINDS
+from stepgraph.kernels.twins.operands import rows_at
+from stepgraph.runtime.dtypes import FLOAT32, DType
+from stepgraph.runtime.strided import numpy_at
+
+
+def rope(dtype: DType, interleaved: bool, args: Any) -> None:
+    shape, pairs, given = (args.rows, args.tokens), args.pairs, args.positions
+    if given.data:
+        strides = args.positions_batch, given.stride
+        positions = numpy_at(given.data, shape, KINDS[given.kind], strides)
+    else:
+        positions = np.arange(args.rows * args.tokens).reshape(shape) % args.period
+    if args.frequencies:
+        kind = np.dtype(f"f{args.frequency_bytes}")
+        frequencies = numpy_at(args.frequencies, (pairs,), kind, (args.frequency_stride,))
+    else:
+        frequencies = np.exp2(args.log2_step * np.arange(pairs))
+    angles = args.sign * positions[:, :, None, None].astype(np.float64) * frequencies
+    cosine, sine = np.cos(angles).astype(FLOAT32), np.sin(angles).astype(FLOAT32)
+
+    x, out = (rows_at(rows, (*shape, args.heads, args.dim), dtype) for rows in (args.x, args.out))
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    u, v = x[..., first].astype(FLOAT32), x[..., second].astype(FLOAT32)
+    out[..., first], out[..., second] = u * cosine - v * sine, u * sine + v * cosine
+    out[..., 2 * pairs :] = x[..., 2 * pairs :]
