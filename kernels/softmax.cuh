@@ -32,6 +32,15 @@ struct State {
     scale_value(weight);
   }
 
+  // Adds the sink and divides, which leaves `value` the result.
+  void settle(float sink) {
+    raise_max(fmaxf(max, sink));
+    sum += power_of_two(sink - max);
+    scale_value(sum == 0 ? 0 : __fdividef(1, sum));
+  }
+
+  float lse() const { return kLn2 * (max + __log2f(sum)); }
+
   template <int kCount>
   void merge(const State (&others)[kCount]) {
     float highest = max;
@@ -84,17 +93,10 @@ class Destination {
         lse(results.lse.data && column == 0 ? locate<float>(results.lse, row, token, head)
                                             : nullptr) {}
 
-  // Adds the sink, divides and writes.
   void finish(State state, float sink, const Results& results) const {
-    state.raise_max(fmaxf(state.max, sink));
-    state.sum += power_of_two(sink - state.max);
-    state.scale_value(state.sum == 0 ? 0 : __fdividef(1, state.sum));
-    if (lse) *lse = kLn2 * (state.max + __log2f(state.sum));
-    write(state.value, results);
-  }
-
-  void write(const float4& value, const Results& results) const {
-    store_four<Out>(out, results.out.element, value, results.packed);
+    state.settle(sink);
+    if (lse) *lse = state.lse();
+    store_four<Out>(out, results.out.element, state.value, results.packed);
   }
 
  private:

@@ -142,11 +142,8 @@ void write_dq(const BackwardArguments& args, const Work& work,
               const float (&sums)[sums_for(C::kHeadDim)], int half) {
   const Query<C::kGroup> query(work, work.first + held_row(half));
   const float factor = work.bad ? not_a_number() : args.problem.scale;
-  each_four<C::kHeadDim>(sums, half, factor, [&](int column, float4 four) {
-    if (!query.exists || query.token >= args.problem.tokens) return;
-    Destination<typename C::Query>(args.dq, work.row, query.token, query.head, column)
-        .write(four, args.dq);
-  });
+  char* const dq = query.in(args.dq.out, work, query.token < args.problem.tokens);
+  write_row<typename C::Query, C::kHeadDim>(args.dq, dq, sums, half, factor);
 }
 
 template <class C>

@@ -109,15 +109,14 @@ struct Running {
               const float (&sums)[sums_for(C::kValueDim)], float v_scale) {
     total += __shfl_xor_sync(kAllLanes, total, 1);
     total += __shfl_xor_sync(kAllLanes, total, 2);
-    if (work.bad) total = not_a_number();
     const Results& results = args.results;
-    const float sink = load_sink(results, query.head);
-    const bool wanted = query.exists && query.token < args.problem.tokens;
-    each_four<C::kValueDim>(sums, kHalf, v_scale, [&](int column, float4 four) {
-      if (!wanted) return;
-      Destination<typename C::Query>(results, work.row, query.token, query.head, column)
-          .finish({max, total, four}, sink, results);
-    });
+    State state = {max, work.bad ? not_a_number() : total, {v_scale}};
+    state.settle(load_sink(results, query.head));
+    char* const out = query.in(results.out, work, query.token < args.problem.tokens);
+    if (out && results.lse.data && threadIdx.x % 4 == 0) {
+      *reinterpret_cast<float*>(query.in(results.lse, work)) = state.lse();
+    }
+    write_row<typename C::Query, C::kValueDim>(results, out, sums, kHalf, state.value.x);
   }
 };
 
@@ -172,6 +171,9 @@ void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
         turns.pass();
         P::template wait<1>(scores);
         weigh(first);
+#ifndef NOBREAK
+        values.hold_back(scores);
+#endif
         P::template wait<0>(sums);
         values.release();
         weights.set(scores);

@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm80.hpp>
 
 #include "../numeric.cuh"
+#include "pipeline.cuh"
 
 namespace stepgraph {
 
@@ -21,7 +22,6 @@ struct alignas(1024) Panel {
   static constexpr int kChunks = kDim / kPerChunk;
   static constexpr int kSteps = ceil_div(kChunks, 2);  // of a product along a row, ending in zeros
   static constexpr int kBlocks = ceil_div(kChunks, 8);
-  static constexpr int kWarpRows = kRows / 4;
 
   uint4 chunks[kBlocks][kRows][8];
 
@@ -29,40 +29,41 @@ struct alignas(1024) Panel {
     return chunks[chunk / 8][row][chunk % 8 ^ row % 8];
   }
 
-  // Each of the producer's threads finds one row's address. This is its row, or kLargestInt / 2.
+  // Eight of the producer's threads copy every 16th row, and each finds the address of one of them.
+  // This is that row, or kLargestInt / 2 for a thread that has none.
   static int own_row() {
-    const int lane = threadIdx.x % 32;
-    return lane < kWarpRows ? threadIdx.x / 32 * kWarpRows + lane : kLargestInt / 2;
+    return threadIdx.x % 8 < kRows / 16 ? threadIdx.x / 8 + threadIdx.x % 8 * 16 : kLargestInt / 2;
   }
 
   // For the whole producer. A null row becomes zeros, so unused memory never meets a product.
   // The strides are a Pages struct's, and are not used if the rows are `kAligned`.
   template <class Stored, bool kAligned>
   void load(const char* own, long long chunk_stride, long long element_stride) {
-    const unsigned lane = threadIdx.x % 32;
     constexpr bool kAsynchronous = kAligned && kSame<Stored, T>;
     constexpr int kTogether = kAsynchronous ? 8 : kAligned ? ceil_div(4, kBlocks) : 1;
+    const unsigned lane = threadIdx.x % 8;
+    uint4* const first = const_cast<uint4*>(&at(threadIdx.x / 8, lane));
 #pragma unroll kTogether
-    for (int i = 0; i < kWarpRows / 4; ++i) {
-      const unsigned holder = 4 * i + lane / 8, row = threadIdx.x / 32 * kWarpRows + holder;
+    for (int i = 0; i < kRows / 16; ++i) {
       const auto* source = reinterpret_cast<const char*>(
-          __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), holder));
+          __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), i, 8));
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const unsigned chunk = 8 * block + lane % 8;
+        const unsigned chunk = 8 * block + lane;
         if (chunk >= 2 * kSteps) continue;
-        uint4& target = const_cast<uint4&>(at(row, chunk));
+        uint4& target = first[(block * kRows + 16 * i) * 8];
         const bool wanted = source && chunk < kChunks;
         if constexpr (kAsynchronous) {
-          copy_or_zero(target, source + 16 * chunk, wanted);
+          copy_or_zero(target, source + 16 * lane + 128 * block, wanted);
         } else if constexpr (kAligned) {
-          const auto* bytes = reinterpret_cast<const uint2*>(source) + chunk;
+          const auto* bytes = reinterpret_cast<const uint2*>(source) + lane + 8 * block;
           target = widened(wanted ? __ldg(bytes) : uint2{});
         } else {
           target = wanted ? gather<Stored>(source, chunk, chunk_stride, element_stride) : uint4{};
         }
       }
     }
+    if constexpr (!kAsynchronous) fence_for_wgmma();
   }
 
   template <class Stored, bool kAligned>

@@ -163,4 +163,16 @@ void each_four(const float (&sums)[sums_for(kDim)], int half, float factor, Visi
   }
 }
 
+// For the whole warp: writes one of the thread's two rows to `row` of `results`, unless it is null.
+template <class Out, int kDim>
+void write_row(const Results& results, char* row, const float (&sums)[sums_for(kDim)], int half,
+               float factor) {
+  const auto write = [&](long long stride, bool packed) {
+    each_four<kDim>(sums, half, factor, [&](int column, float4 four) {
+      if (row) store_four<Out>(row + 4 * column * stride, stride, four, packed);
+    });
+  };
+  results.packed ? write(sizeof(Out), true) : write(results.out.element, false);
+}
+
 }  // namespace stepgraph

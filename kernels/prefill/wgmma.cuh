@@ -92,7 +92,7 @@ class WarpgroupProducts {
     return descriptor >> 32 << 32 | unsigned(descriptor) + chunks;  // with no carry to work out
   }
 
-  template <class Atom, int kCount, cute::size_t... kIndex, class... Operands>
+  template <class Atom, int kCount, size_t... kIndex, class... Operands>
   static void start(float (&d)[kCount], cute::index_sequence<kIndex...>, gmma::ScaleOut keep,
                     Operands... operands) {
     Atom::fma(operands..., d[kIndex]..., keep);

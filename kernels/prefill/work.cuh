@@ -30,7 +30,7 @@ struct Query {
         position(work.span.length - work.span.count + index / kGroup),
         exists(index < work.span.count * kGroup) {}
 
-  const char* in(const Rows& rows, const Work& work, bool wanted = true) const {
+  char* in(const Rows& rows, const Work& work, bool wanted = true) const {
     return wanted && exists ? locate<char>(rows, work.row, token, head) : nullptr;
   }
 };
