@@ -25,6 +25,7 @@ class Buffer:
     pointer: int
 
     def __init__(self, device: Device, size: int, *, pinned: bool = False) -> None:
+        self.size = size
         try:
             self._allocate(device, max(size, 1), pinned)
         except MemoryError:

@@ -1,7 +1,7 @@
 """The subcommands of `stepgraph bench`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from stepgraph.runtime.device import Device
+from stepgraph.tools.bench import prefill
 from stepgraph.tools.bench.cases import Case, select
 from stepgraph.tools.bench.decode import BRIEF_COLUMNS, run_cases
 from stepgraph.tools.bench.lengths import read_lengths
@@ -16,6 +17,8 @@ from stepgraph.tools.bench.ours import COLUMNS
 from stepgraph.tools.bench.peer_runs import find_peers
 from stepgraph.tools.bench.peers import PEERS, Peer
 from stepgraph.tools.bench.plot import check_can_plot, draw
+from stepgraph.tools.bench.prefill_cases import BACKWARD, PREFILL, Pass, shrunk
+from stepgraph.tools.bench.prefill_peers import BACKWARD_PEERS, FORWARD_PEERS
 from stepgraph.tools.bench.results import load_report
 from stepgraph.tools.bench.session import (
     DEFAULT_TOLERANCE,
@@ -48,11 +51,14 @@ from stepgraph.tools.shape import Shape, with_shape_flags
 
 app = typer.Typer(help="Measure speed and memory.", rich_markup_mode=None)
 
+CaseOption = Annotated[
+    list[str] | None, Option(help="A case's name, or a glob; repeatable. Default: all.")
+]
 PeerOption = Annotated[
     list[str] | None,
     Option(help=f"Only this peer; repeatable. One of {', '.join(PEERS)}. Default: all installed."),
 ]
-NoPeersOption = Annotated[bool, Option("--no-peers", help="Time only the read and stepgraph.")]
+NoPeersOption = Annotated[bool, Option("--no-peers", help="Time no other library.")]
 TimeoutOption = Annotated[float, Option(help="Seconds that the peers may take to compile.")]
 _PEER_TIMEOUT = 300.0
 PlotOption = Annotated[Path | None, Option(help="Draw the results to a .png, .svg or .pdf file.")]
@@ -68,10 +74,12 @@ def _check_plot(path: Path | None) -> None:
         check_output(path, "--plot")
 
 
-def _peers(names: list[str] | None, no_peers: bool, device: Device) -> list[Peer]:
+def _peers(
+    names: list[str] | None, no_peers: bool, device: Device, known: Mapping[str, Peer] = PEERS
+) -> list[Peer]:
     if names and no_peers:
         raise ValueError("--peer and --no-peers contradict each other")
-    return [] if no_peers else find_peers(names or [], device)
+    return [] if no_peers else find_peers(names or [], device, known)
 
 
 def _megabytes(given: float | None, device: Device) -> float:
@@ -100,9 +108,7 @@ def _run(
 
 @app.command()
 def decode(
-    case: Annotated[
-        list[str] | None, Option(help="A case's name, or a glob; repeatable. Default: all.")
-    ] = None,
+    case: CaseOption = None,
     peer: PeerOption = None,
     no_peers: NoPeersOption = False,
     peer_timeout: TimeoutOption = _PEER_TIMEOUT,
@@ -187,6 +193,43 @@ def lengths(
     print(f"Read {len(found):,} lengths, {min(found):,} to {max(found):,}, {sum(found):,} in all.")
     session = Session("lengths", place, json, compare, tolerance)
     _run(session, cases, COLUMNS, _peers(peer, no_peers, place), peer_timeout, plot)
+
+
+def _add_pass(which: Pass, known: Mapping[str, Peer], summary: str) -> None:
+    peer_help = f"Only this peer; repeatable. One of {', '.join(known)}. Default: all installed."
+
+    @app.command(which.name, help=summary)
+    def run(
+        case: CaseOption = None,
+        peer: Annotated[list[str] | None, Option(help=peer_help)] = None,
+        no_peers: NoPeersOption = False,
+        memory: Annotated[bool, Option(help="Also count the extra memory.")] = True,
+        device: DeviceOption = None,
+        json: JsonOption = None,
+        plot: PlotOption = None,
+        compare: CompareOption = None,
+        tolerance: ToleranceOption = DEFAULT_TOLERANCE,
+    ) -> None:
+        cases, place = which.select(case or []), choose_device(device)
+        session = Session(which.name, place, json, compare, tolerance)
+        peers = _peers(peer, no_peers, place, known)
+        _check_plot(plot)
+        if not place.is_gpu:
+            print("On the CPU, each case keeps its heads, with fewer and shorter rows.")
+            cases = [shrunk(each) for each in cases]
+        with session, progress_bar(len(cases)) as bar:
+            for result in prefill.run_cases(which, cases, place, peers, bar.announce):
+                session.add(result)
+                bar.advance()
+            for measurement in prefill.extra_memory(which, place) if memory else ():
+                session.add(measurement)
+        if plot is not None:
+            draw(session.report, plot)
+        session.conclude()
+
+
+_add_pass(PREFILL, FORWARD_PEERS, "Time causal paged prefill beside the installed peers.")
+_add_pass(BACKWARD, BACKWARD_PEERS, "Time its backward pass beside the installed peers.")
 
 
 @app.command()

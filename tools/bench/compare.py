@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from stepgraph.tools.bench.environment import describe
 from stepgraph.tools.bench.ours import COLUMNS
+from stepgraph.tools.bench.prefill_cases import PASSES
 from stepgraph.tools.bench.results import Report
 from stepgraph.tools.text import columns, printable
 
@@ -30,7 +31,7 @@ class Change:
 def _figures(report: Report) -> Iterator[tuple[object, str, float | None, float]]:
     """Our figures as (identity, name, value, noise). Peers and the floor cannot regress."""
     for result in report.cases:
-        work = replace(result.case, name="", base=None, bar=None)
+        work = replace(result.case, name="", base=None, bar=None), PASSES.get(report.kind)
         for column, cell in result.cells.items():
             if column in COLUMNS:
                 yield (work, column), f"{result.case.name}, {column}", cell.us, cell.noise_us

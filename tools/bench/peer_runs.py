@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -41,14 +41,16 @@ def _why_missing(peer: Peer, device: Device) -> str | None:
     return None if importlib.import_module("torch").cuda.is_available() else "PyTorch has no CUDA"
 
 
-def find_peers(names: Sequence[str], device: Device) -> list[Peer]:
+def find_peers(
+    names: Sequence[str], device: Device, known: Mapping[str, Peer] = PEERS
+) -> list[Peer]:
     """The named peers, which must be usable; with no names, all that are."""
     for name in names:
-        if name not in PEERS:
-            raise ValueError(f"--peer must be one of {', '.join(PEERS)}, got {name!r}")
-        if reason := _why_missing(PEERS[name], device):
+        if name not in known:
+            raise ValueError(f"--peer must be one of {', '.join(known)}, got {name!r}")
+        if reason := _why_missing(known[name], device):
             raise ValueError(f"--peer {name} cannot run: {reason}")
-    wanted = [peer for peer in PEERS.values() if peer.name in (names or PEERS)]
+    wanted = [peer for peer in known.values() if peer.name in (names or known)]
     return [peer for peer in wanted if not _why_missing(peer, device)]
 
 
@@ -72,7 +74,8 @@ def run_together(commands: Iterable[Sequence[str]], seconds: float) -> list[bool
                 process.wait()
 
 
-def _time_call(torch: Any, call: Call, problem: Problem, expected: HostArray) -> Cell:
+def capture(torch: Any, call: Call, layers: int) -> tuple[Any, list[Any]]:
+    """A PyTorch graph of a call for each layer, and their outputs."""
     call(0)  # what it loads or tunes on first use cannot be captured
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -80,9 +83,14 @@ def _time_call(torch: Any, call: Call, problem: Problem, expected: HostArray) ->
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         try:
-            outs = [call(layer) for layer in range(problem.layers)]
+            outs = [call(layer) for layer in range(layers)]
         finally:
             graph.capture_end()
+    return graph, outs
+
+
+def _time_call(torch: Any, call: Call, problem: Problem, expected: HostArray) -> Cell:
+    graph, outs = capture(torch, call, problem.layers)
     settle(graph.replay, problem.device)
     for out in outs:
         out.fill_(math.nan)

@@ -13,10 +13,10 @@ import stepgraph as sg
 from stepgraph.tools.bench.cases import Case
 from stepgraph.tools.bench.problem import Problem
 
-Call = Callable[[int], Any]  # enqueues a layer's attention, and returns its output
+Call = Callable[[Any], Any]  # enqueues the attention of the layer given, and returns its output
 
 _WORKSPACE_BYTES = 512 << 20
-_FA3_MODULES = "flash_attn_interface", "fa3_fwd_interface"
+FA3_MODULES = "flash_attn_interface", "fa3_fwd_interface"
 
 
 class Tensors:
@@ -25,15 +25,13 @@ class Tensors:
     def __init__(self, problem: Problem) -> None:
         self.torch = importlib.import_module("torch")
         self.problem, self.case = problem, problem.case
-        self.q, self.out = self._view(problem.q), self._view(problem.out).unbind()
-        self.caches = list(
-            zip(self._view(problem.k_pages), self._view(problem.v_pages), strict=True)
-        )
+        self.q, self.out = self.view(problem.q), self.view(problem.out).unbind()
+        self.caches = list(zip(self.view(problem.k_pages), self.view(problem.v_pages), strict=True))
         self.kv_dtype = self.caches[0][0].dtype
         self.table = self.integers(problem.table).to(self.q.device)
         self.lengths = self.integers(problem.lengths).to(self.q.device)
 
-    def _view(self, array: sg.Array) -> Any:
+    def view(self, array: sg.Array) -> Any:
         # As bytes, because not every PyTorch takes FP8 through DLPack.
         dtype = getattr(self.torch, array.dtype.name)
         return self.torch.from_dlpack(array.view("uint8")).view(dtype)
@@ -105,8 +103,12 @@ def _flashinfer_xqa(data: Tensors) -> Call:
     return lambda layer: attend(data.q, data.caches[layer], out=data.out[layer])
 
 
+def import_fa3() -> Any:
+    return importlib.import_module(next(filter(importlib.util.find_spec, FA3_MODULES)))
+
+
 def _flash_attention_3(data: Tensors) -> Call:
-    fa3 = importlib.import_module(next(filter(importlib.util.find_spec, _FA3_MODULES)))
+    fa3 = import_fa3()
     case, caches, q = data.case, data.contiguous, data.q.unsqueeze(1)
     sizes = case.batch, 1, caches[0][0].shape[1], case.query_heads, case.kv_heads, case.head_dim
     metadata = fa3.get_scheduler_metadata(*sizes, data.lengths, qkv_dtype=q.dtype)
@@ -166,7 +168,7 @@ PEERS = {
             variant=lambda case: case.dtype,
         ),
         Peer("fi-xqa", _flashinfer_xqa, ("flashinfer",), paged=True, variant=_geometry),
-        Peer("fa3", _flash_attention_3, _FA3_MODULES, paged=False, takes=_is_plain),
+        Peer("fa3", _flash_attention_3, FA3_MODULES, paged=False, takes=_is_plain),
         Peer(
             "cudnn",
             _cudnn,

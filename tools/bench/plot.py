@@ -1,5 +1,6 @@
 """Draws a report. It needs matplotlib, and no GPU."""
 
+import functools
 import importlib
 import math
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepgraph.tools.bench import summary
+from stepgraph.tools.bench.prefill_cases import PASSES, Pass
 from stepgraph.tools.bench.results import CaseResult, Report
 
 SUFFIXES = ".png", ".svg", ".pdf"
@@ -119,6 +121,24 @@ def _draw_sweep(figure: Any, results: Sequence[CaseResult], device: str) -> None
     table.set(xlabel="Tokens a row", ylabel="Rows", title="% of the read's speed")
 
 
+def _draw_pass(which: Pass, figure: Any, results: Sequence[CaseResult], device: str) -> None:
+    names = list(dict.fromkeys(column for each in results for column in each.cells))
+    figure.set_size_inches(8.5, 4)
+    axes, width = figure.subplots(), 0.8 / max(len(names), 1)
+    shades = importlib.import_module("matplotlib").colormaps["copper_r"]
+    for index, name in enumerate(names):
+        places = [x - 0.4 + (index + 0.5) * width for x in range(len(results))]
+        rates = [which.teraflops(each, name) or math.nan for each in results]
+        label, color = (
+            ("stepgraph", _OURS) if name == "ours" else (name, shades(index / len(names)))
+        )
+        axes.bar(places, rates, width, label=label, color=color)
+    axes.set_xticks(range(len(results)), [each.case.name for each in results])
+    axes.set_ylabel("TFLOP/s")
+    axes.set_title(f"Causal {which.name} on {device}", loc="left")
+    figure.legend(loc="outside lower center", ncols=max(len(names), 1), frameon=False)
+
+
 def draw(report: Report, path: Path) -> None:
     check_can_plot(path)
     results = [each for each in report.cases if not each.case.base]
@@ -126,6 +146,8 @@ def draw(report: Report, path: Path) -> None:
         raise ValueError(f"a result of `bench {report.kind}` has no cases to plot")
     with importlib.import_module("matplotlib").rc_context(_STYLE):
         figure = importlib.import_module("matplotlib.figure").Figure(layout="constrained")
-        painter = _draw_sweep if report.kind == "sweep" else _draw_cases
+        painter: Any = _draw_sweep if report.kind == "sweep" else _draw_cases
+        if report.kind in PASSES:
+            painter = functools.partial(_draw_pass, PASSES[report.kind])
         painter(figure, results, str(report.environment.get("device")))
         figure.savefig(path, dpi=150)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ class Problem:
     def __init__(
         self, case: Case, device: object, layers: int | None = None, arena: Arena | None = None
     ) -> None:
-        geometry = make_geometry(**case.shape())
+        geometry = make_geometry(**replace(case, query_tokens=1).shape())  # a prompt has too many
         self.case = case
         self.device = place = get_device(device)
         self.layers = layers or layers_for(case, place)

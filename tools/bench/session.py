@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from stepgraph.runtime.device import Device, get_device, missing_gpu_reason
 from stepgraph.tools.bench import compare
 from stepgraph.tools.bench.environment import environment
+from stepgraph.tools.bench.prefill_cases import PASSES
 from stepgraph.tools.bench.results import CaseResult, Measurement, Report, load_report
 from stepgraph.tools.bench.summary import our_failures, summarise_cases
 from stepgraph.tools.bench.tables import render
@@ -88,7 +89,8 @@ class Session:
             self.report.measurements.append(result)
         else:
             self.report.cases.append(result)
-            self.report.summary = summarise_cases(self.report.cases)
+            which = PASSES.get(self.report.kind)
+            self.report.summary = (which.summarise if which else summarise_cases)(self.report.cases)
         if self._json:
             self.report.save(self._json)
 

@@ -42,7 +42,7 @@ def our_failures(results: Sequence[CaseResult]) -> list[str]:
     return [result.case.name for result in results if failed(result)]
 
 
-def _mean(ratios: Sequence[float | None]) -> dict[str, Any]:
+def geometric_mean(ratios: Sequence[float | None]) -> dict[str, Any]:
     """Says over how many cases it is, so that one without a figure cannot drop out unseen."""
     known = [each for each in ratios if each]
     mean = round(statistics.geometric_mean(known), 4) if known else None
@@ -59,10 +59,12 @@ def summarise_cases(results: Sequence[CaseResult]) -> dict[str, Any]:
     ]
     times = {each.case.name: each.us("ours") for each in main}
     return {
-        "speedup": _mean([speedup(each) for each in main]),
-        "speedup_bf16_no_window": _mean([speedup(each) for each in plain]),
-        "speedup_chained": _mean([speedup(each, "chained") for each in main]),
-        "ours_over_read": _mean([ratio(each.us("ours"), each.us("read")) for each in main]),
+        "speedup": geometric_mean([speedup(each) for each in main]),
+        "speedup_bf16_no_window": geometric_mean([speedup(each) for each in plain]),
+        "speedup_chained": geometric_mean([speedup(each, "chained") for each in main]),
+        "ours_over_read": geometric_mean(
+            [ratio(each.us("ours"), each.us("read")) for each in main]
+        ),
         "slower_than_a_paged_peer": [each.case.name for each in main if (speedup(each) or 1) < 1],
         "over_read_bar": [each.case.name for each in main if (over_read_bar(each) or 0) > 0],
         "failed": our_failures(results),

@@ -6,6 +6,7 @@ from stepgraph.tools.bench import summary
 from stepgraph.tools.bench.environment import describe
 from stepgraph.tools.bench.ours import COLUMNS
 from stepgraph.tools.bench.peers import PEERS
+from stepgraph.tools.bench.prefill_cases import PASSES, Pass
 from stepgraph.tools.bench.results import CaseResult, Measurement, Report
 from stepgraph.tools.text import columns, printable
 
@@ -96,6 +97,38 @@ def _case_lines(results: Sequence[CaseResult], on_gpu: bool) -> Iterator[str]:
     if options := [each for each in results if each.case.base]:
         ratios = totals["over_base"]
         yield from ("", _table([_option_row(x, ratios[x.case.name], on_gpu) for x in options]))
+
+
+def _pass_lines(which: Pass, results: Sequence[CaseResult], on_gpu: bool) -> Iterator[str]:
+    names = dict.fromkeys(column for each in results for column in each.cells)
+    rate = ".0f" if on_gpu else ".2g"
+
+    def row(result: CaseResult) -> dict[str, str]:
+        return {
+            "case": result.case.name,
+            "us": _time(result, "ours"),
+            "error": _number(summary.our_error(result), ".2%"),
+            **{x: _number(which.teraflops(result, x), rate) or _time(result, x) for x in names},
+            "ours/bar": _number(which.over_bar(result), ".2f"),
+            "ours/aim": _number(which.over_aim(result), ".2f"),
+        }
+
+    yield "TFLOP/s. `us` is our time a call, and `error` that of our worst sampled head."
+    yield from ("", _table([row(each) for each in results]), "")
+    totals = which.summarise(results)
+    for key, label in (
+        ("speedup", f"bar (the best of {', '.join(which.bar_peers)})"),
+        ("speedup_over_aim", f"aim ({which.aim_peer})"),
+    ):
+        if totals[key]["cases"]:
+            mean = "{geometric_mean:.3f} (geometric mean, {cases} of {of} cases)"
+            yield f"ours / {label}: {mean.format(**totals[key])}"
+    if which.least_ratio and totals["speedup"]["cases"]:
+        under = ", ".join(totals["under_case_bar"]) or "none"
+        yield f"Under {which.least_ratio} x the bar: {under}"
+
+
+def _failure_lines(results: Sequence[CaseResult]) -> Iterator[str]:
     for result in results:
         for column, cell in result.cells.items():
             if cell.failure:
@@ -119,8 +152,11 @@ def _sweep_table(results: Sequence[CaseResult]) -> str:
 def render(report: Report) -> str:
     on_gpu = report.environment.get("architecture") is not None  # the bars are a GPU's
     lines = [printable(describe(report.environment))]
-    if report.cases:
+    if report.cases and report.kind in PASSES:
+        lines += _pass_lines(PASSES[report.kind], report.cases, on_gpu)
+    elif report.cases:
         lines += _case_lines(report.cases, on_gpu)
+    lines += _failure_lines(report.cases)
     if report.cases and report.kind == "sweep":
         lines += [
             "",

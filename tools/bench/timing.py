@@ -1,5 +1,6 @@
 """The clock: back-to-back replays, timed by events on a GPU and by the host on the CPU."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepgraph.runtime.array import Array, empty
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.libraries import NATIVE
@@ -18,6 +20,7 @@ CPU_WARM_UPS, CPU_REPEATS = 1, 5
 # The host's clock also sees other processes, which differ more between runs than within one.
 HOST_NOISE = 0.15
 SETTLE_SECONDS = 0.04
+_FLUSH_BYTES, _FLUSHES = 256 << 20, 8
 _FREED_BYTES_PER_SECOND = 4e9
 _LONGEST_PAUSE_SECONDS = 1.0
 
@@ -58,6 +61,30 @@ def time_replays(replay: Callable[[], object], device: Device, calls: int = 1) -
     device.synchronize()
     pairs = itertools.pairwise(ends[WARM_UPS - 1 :])
     return summarise([end.microseconds_since(start) / calls for start, end in pairs])
+
+
+@functools.cache
+def _flush_memory(device: Device) -> Array:
+    return empty(_FLUSH_BYTES // 4, "int32", device)
+
+
+def time_flushed(call: Callable[[], object], device: Device) -> Timing:
+    """The time of one eager call, with the L2 cache overwritten before it."""
+    if not device.is_gpu:
+        return time_replays(call, device)
+    stream, memory = NATIVE.current_stream(device), _flush_memory(device)
+    call()  # it may load or tune something
+    settle(call, device)
+    pairs = [[Event(device, timing=True) for _ in range(2)] for _ in range(WARM_UPS + REPEATS)]
+    for start, end in pairs:
+        # Long enough for the host to get ahead, so that its time in `call` does not count.
+        for _ in range(_FLUSHES):
+            memory.fill(0)
+        start.record(stream)
+        call()
+        end.record(stream)
+    device.synchronize()
+    return summarise([end.microseconds_since(start) for start, end in pairs[WARM_UPS:]])
 
 
 def settle(replay: Callable[[], object], device: Device) -> None:
