@@ -15,6 +15,7 @@ def test_it_reports_each_bar(device, tmp_path):
     found = {each.name: each for each in report.measurements}
     assert all(name in printed for name in found)
     assert found["host: replay of 200 nodes, one array changed"].bar == 8
+    assert ("host: the driver's own launch of those 2000 nodes" in found) == (device == "cuda")
     assert found["memory: host growth over 20 replays with rebinding"].unit == "MB"
     assert found["loop: a step's time over the graph alone"].bar == 2
     assert found["loop: outputs and cache after 2 steps, unlike those of replays"].value == 0

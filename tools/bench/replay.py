@@ -16,6 +16,7 @@ import stepgraph as sg
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.dtypes import UINT8, HostArray
+from stepgraph.runtime.libraries import NATIVE
 from stepgraph.tools.bench.cases import Case
 from stepgraph.tools.bench.problem import Problem
 from stepgraph.tools.bench.results import Measurement
@@ -43,6 +44,15 @@ _SCALE = sg.Kernel(
 )
 
 
+def _time_bare_launch(graph: sg.Graph, device: Device) -> Timing:
+    """What no replay can go below: `cuGraphLaunch` of the same executable, on the same stream."""
+    launch = functools.partial(cu.cuGraphLaunch, graph._recording.executable)
+    stream = NATIVE.current_stream(device)
+    with device.current():
+        check(launch(stream))
+        return time_host(launch, itertools.repeat(stream), device)
+
+
 def host_time(device: Device) -> Iterator[Measurement]:
     """A chain of small kernels. The one in the middle has a named array and a named number."""
     target, *sources = (sg.zeros(1, device=device) for _ in range(3))
@@ -61,9 +71,12 @@ def host_time(device: Device) -> Iterator[Measurement]:
                 timing = time_host(graph.replay, values, device)
                 name = f"host: replay of {nodes} nodes, {what} changed"
                 yield microseconds(name, timing, _HOST_BAR_US)
+            if device.is_gpu:
+                name = f"host: the driver's own launch of those {nodes} nodes"
+                yield microseconds(name, _time_bare_launch(graph, device))
 
 
-def _used_bytes(device: Device) -> dict[str, int]:
+def used_bytes(device: Device) -> dict[str, int]:
     """The process's resident memory, and all that is taken on the GPU, by any process."""
     device.synchronize()
     gc.collect()
@@ -90,7 +103,7 @@ def memory(replays: int | None, device: Device) -> Iterator[Measurement]:
             # New objects, so that holding on to what was given would show.
             q, out = sg.Array.of(arrays[n % len(arrays)]), sg.Array.of(arrays[n % len(arrays) - 3])
             graph.replay({"q": q, "out": out, "scale": 1 / (1 + n)})
-        return _used_bytes(device)
+        return used_bytes(device)
 
     before = used_after(min(replays, _WARM_UP_REPLAYS))
     for where, size in used_after(replays).items():
