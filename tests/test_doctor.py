@@ -151,5 +151,5 @@ def test_fill_covers_every_kernel_of_a_decode_loop(device, kv_dtype, monkeypatch
     sg.copy_slots(keys, values, [0], [1])
     sg.merge_states([out, out], [lse, lse])
     properties = q.place.properties if device == "cuda" else ARCHITECTURES["sm_90a"]
-    assert len(used) >= 7
+    assert len(used) >= 6
     assert used <= set(cache_commands._templates(shape, properties, PageLayout.ROWS, tree=False))

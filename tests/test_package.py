@@ -128,7 +128,9 @@ finally:
     assert all(file.startswith({str(site)!r}) for file in files), files
 """
     demo = "demo", "--device", device, "--steps", "3"
-    printed = run(tmp_path, "-B", "-c", code, *demo, PYTHONPATH=str(site))
+    # The caller's path may hold dependencies. The wheel comes first, as `code` checks.
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    printed = run(tmp_path, "-B", "-c", code, *demo, PYTHONPATH=path)
     assert re.search(r"^Check +passed", printed, re.MULTILINE)
 
 
