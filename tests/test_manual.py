@@ -30,6 +30,16 @@ def test_links_and_source_paths_exist(page):
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
+def test_the_prefill_example_prints_what_it_says(device, monkeypatch, capsys):
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/prefill.md").read_text(), re.DOTALL)[
+        0
+    ]
+    if device == "cpu":
+        monkeypatch.setattr("stepgraph.gpu_count", lambda: 0)
+    exec(example, {})
+    assert example.endswith(f": {capsys.readouterr().out}")
+
+
 def test_the_workspace_examples():
     text = (ROOT / "docs/decode.md").read_text()
     rows = re.findall(r"^\| `(.*)` \| ([\d,]+) \| ([\d,]+) \|$", text, re.MULTILINE)
