@@ -170,7 +170,7 @@ class Loop:
 
     @property
     def steps(self) -> int:
-        """How many steps have ended so far. It does not wait."""
+        """How many steps have ended. It does not wait, and during a run it may be one behind."""
         return self._mailbox.read(self._runs)[0]
 
     @property

@@ -63,16 +63,22 @@ inline bool fits(const Room& room, int row, long long length) {
   return found;
 }
 
+inline void report(const LoopArguments& args, const Run& run, Reason reason) {
+  *static_cast<volatile long long*>(args.status) =
+      run.number % (1 << 28) << 35 | 1ll * reason << 32 | run.steps;
+}
+
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads)
     steer(const __grid_constant__ LoopArguments args) {
-  // No step writes these, so the trip over the bus can overlap the step's last kernel.
+  // Trips over the bus overlap the step's last kernel, so progress is reported a step late.
   const bool starting = args.start.number, leader = threadIdx.x == 0;
   Run run = args.start;
   long long cancelled = 0;
   if (leader) {
-    cancelled = *static_cast<const volatile long long*>(args.cancelled);
     if (!starting) run = *args.run;
+    report(args, run, kRunning);
+    cancelled = *static_cast<const volatile long long*>(args.cancelled);
   }
   wait_then_release();
 
@@ -94,8 +100,7 @@ __global__ void __launch_bounds__(Config::kThreads)
                         : out_of_pages            ? kOutOfPages
                                                   : kRunning;
   *args.run = run;
-  *static_cast<volatile long long*>(args.status) =
-      run.number % (1 << 28) << 35 | 1ll * reason << 32 | run.steps;
+  if (reason != kRunning) report(args, run, reason);
   cudaGraphSetConditional(args.condition, reason == kRunning);
 }
 
