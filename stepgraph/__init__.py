@@ -10,6 +10,8 @@ from stepgraph.graphs.dense import dense_attention, dense_attention_backward
 from stepgraph.graphs.graph import Graph, call, record, scope
 from stepgraph.graphs.kernel import Kernel
 from stepgraph.graphs.loop import Loop
+from stepgraph.graphs.model.model import Model
+from stepgraph.graphs.model.request import Request
 from stepgraph.graphs.nodes import Edge, Node
 from stepgraph.graphs.page_pool import OutOfPages, PagePool
 from stepgraph.graphs.planned import StepError
@@ -48,11 +50,13 @@ __all__ = [
     "Graph",
     "Kernel",
     "Loop",
+    "Model",
     "Node",
     "OutOfPages",
     "PagePool",
     "PrefillAttention",
     "Profile",
+    "Request",
     "StepError",
     "Stream",
     "append",

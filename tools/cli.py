@@ -9,7 +9,9 @@ import typer
 import stepgraph as sg
 from stepgraph.tools import cache_commands, demo, doctor, inspection
 from stepgraph.tools.bench import commands as bench
+from stepgraph.tools.bench.model import bench_model
 from stepgraph.tools.bench.replay import bench_replay
+from stepgraph.tools.generate import generate
 from stepgraph.tools.profiling import accuracy
 from stepgraph.tools.profiling.command import profile
 
@@ -19,8 +21,10 @@ _ERROR_STATUS = 2  # 1 is for a command that ran and found something wrong
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(demo.demo)
+app.command()(generate)
 app.add_typer(bench.app, name="bench")
 bench.app.command("profile")(accuracy.bench_profile)
+bench.app.command("model")(bench_model)
 bench.app.command("replay")(bench_replay)
 app.command()(profile)
 app.command()(inspection.inspect)

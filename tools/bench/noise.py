@@ -39,19 +39,21 @@ NOISE = Template(_FILE, "noise", NoiseArguments, _noise_on_host, {"kPoolBits": _
 
 
 @functools.cache
-def _pool(dtype: DType, exact_in: DType, device: Device) -> sg.Array:
+def _pool(dtype: DType, exact_in: DType, deviation: float, device: Device) -> sg.Array:
     # With each word its negative. A mean off zero would swamp the output of a long row, and
     # hide wrong weights from the check.
-    half = np.random.default_rng(0).standard_normal((2 << _POOL_BITS) // dtype.itemsize)
+    half = np.random.default_rng(0).normal(0, deviation, (2 << _POOL_BITS) // dtype.itemsize)
     return sg.asarray(np.concatenate([half, -half]).astype(exact_in).astype(dtype), device)
 
 
-def fill_normal(array: sg.Array, seed: int, *, exact_in: DType | None = None) -> sg.Array:
+def fill_normal(
+    array: sg.Array, seed: int, *, exact_in: DType | None = None, deviation: float = 1.0
+) -> sg.Array:
     """Fills a dense array in stream order, with values that `exact_in` holds without rounding."""
     if not is_dense(array) or array.pointer % 4 or array.nbytes % 4:
         raise ValueError("array must be dense, in whole and aligned 32-bit words")
     device, count = array.place, array.nbytes // 4
-    pool = _pool(array.dtype, array.dtype if exact_in is None else exact_in, device)
+    pool = _pool(array.dtype, array.dtype if exact_in is None else exact_in, deviation, device)
     args = NoiseArguments(array.pointer, pool.pointer, count, seed * _WORDS_PER_SEED)
     blocks = max(1, min(ceil_div(count, _THREADS), 32 * device.properties.multiprocessors))
     enqueue(Launch(NOISE, device, (blocks, 1), _THREADS, args, (array, pool)))

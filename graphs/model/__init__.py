@@ -1,0 +1,1 @@
+"""`Model`: a whole language model, whose decode step is one recording."""

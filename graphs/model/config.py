@@ -1,0 +1,109 @@
+"""Reads Hugging Face's JSON files, and the attention's shape from any family's `config.json`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_MOST_LAYERS = 4096
+_DTYPES = ("bfloat16", "float16", "float32")
+# Families whose older files give a window without saying that every nth layer has none.
+_FULL_LAYER_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
+# Layers that keep no paged cache.
+_OTHER_LAYERS = ("linear_attention", "mamba", "conv")
+
+
+def count(config: dict[str, Any], *names: str) -> int | None:
+    """The value of the first of `names` that is given."""
+    for name in names:
+        value = config.get(name)
+        if value is not None:
+            if type(value) is not int or value < 1:
+                raise ValueError(f"{name} must be a positive integer, got {value!r:.60}")
+            return value
+    return None
+
+
+def required(config: dict[str, Any], *names: str) -> int:
+    if (value := count(config, *names)) is None:
+        raise ValueError(f"there is no {names[0]}. Is this a language model's config.json?")
+    return value
+
+
+def _kv_heads(config: dict[str, Any], query_heads: int) -> int:
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        return 1
+    return count(config, "num_key_value_heads", "num_kv_heads", "n_head_kv") or query_heads
+
+
+def _head_dim(config: dict[str, Any], query_heads: int) -> int:
+    if given := count(config, "head_dim"):
+        return given
+    hidden = required(config, "hidden_size", "n_embd", "d_model")
+    if hidden % query_heads:
+        raise ValueError(f"hidden_size {hidden} is no multiple of the {query_heads} heads")
+    return hidden // query_heads
+
+
+def _windows(config: dict[str, Any]) -> tuple[int | None, ...]:
+    layers = required(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    if layers > _MOST_LAYERS:
+        raise ValueError(f"num_hidden_layers must be at most {_MOST_LAYERS}, got {layers}")
+    unused = config.get("use_sliding_window") is False or config.get("sliding_window") == 0
+    window = None if unused else count(config, "sliding_window")
+    if (kinds := config.get("layer_types")) is not None:
+        if not isinstance(kinds, list) or len(kinds) != layers:
+            raise ValueError(f"layer_types must be a list of the {layers} layers' kinds")
+        known = {"full_attention": None, "attention": None, "sliding_attention": window}
+        for kind in kinds:
+            if kind not in (*known, *_OTHER_LAYERS):
+                raise ValueError(f"layer_types has {kind!r:.60}, which is not supported")
+        if not (windows := tuple(known[kind] for kind in kinds if kind in known)):
+            raise ValueError("layer_types has no attention layer")
+        return windows
+    if window is None:
+        return (None,) * layers
+    family = _FULL_LAYER_PERIODS.get(str(config.get("model_type")))
+    if period := count(config, "sliding_window_pattern") or family:
+        return tuple(window if (layer + 1) % period else None for layer in range(layers))
+    full = config.get("max_window_layers") and count(config, "max_window_layers")
+    return tuple(window if layer >= (full or 0) else None for layer in range(layers))
+
+
+def attention_fields(whole: dict[str, Any]) -> dict[str, Any]:
+    nested = whole.get("text_config")
+    config = nested if isinstance(nested, dict) else whole
+    if config.get("kv_lora_rank"):
+        raise ValueError("the model has latent attention (kv_lora_rank), which is not supported")
+    heads = required(config, "num_attention_heads", "n_head", "n_heads")
+    dtypes = [each.get(name) for each in (config, whole) for name in ("dtype", "torch_dtype")]
+    soft_cap = config.get("attn_logit_softcapping")
+    if soft_cap is not None and (type(soft_cap) not in (int, float) or not 0 < soft_cap < 1e38):
+        raise ValueError(f"attn_logit_softcapping must be a positive number, got {soft_cap!r:.60}")
+    return {
+        "query_heads": heads,
+        "kv_heads": _kv_heads(config, heads),
+        "head_dim": _head_dim(config, heads),
+        "value_dim": count(config, "v_head_dim"),
+        "dtype": next((each for each in dtypes if each in _DTYPES), "bfloat16"),
+        "windows": _windows(config),
+        "soft_cap": soft_cap,
+        "alibi": config.get("alibi") is True or config.get("model_type") == "bloom",
+    }
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[dict[str, Any]]:
+    """The object in a JSON file. A ValueError in the `with` block gets the file's name."""
+    try:
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it must hold a JSON object")
+        yield content
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    except (UnicodeDecodeError, RecursionError):
+        raise ValueError(f"{path}: not a JSON file") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

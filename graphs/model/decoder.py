@@ -1,0 +1,97 @@
+"""The decode step: its state on the device, its one recording, and the loop over that."""
+
+import functools
+import itertools
+
+import numpy as np
+
+from stepgraph.graphs.attention import DecodeAttention
+from stepgraph.graphs.graph import record, scope
+from stepgraph.graphs.model.forward import Activations, Forward, attention_keywords
+from stepgraph.graphs.model.weights import Weights
+from stepgraph.kernels.model.ending import Ending, Then
+from stepgraph.kernels.model.product import product_launch
+from stepgraph.kernels.model.rows import CHOICE, finish_launch, sample_launch
+from stepgraph.runtime.array import Array, asarray, empty, zeros
+from stepgraph.runtime.dtypes import FLOAT32, INT32, UINT8, HostArray
+from stepgraph.runtime.libraries import NATIVE
+from stepgraph.runtime.memory import round_up
+from stepgraph.runtime.queue import Queue
+from stepgraph.runtime.streams import Stream
+
+MOST_STEPS = 256  # of one run, whose tokens the device holds until the host takes them
+
+
+class Decoder:
+    """Row r takes `tokens[r]` at position `lengths[r] - 1`, and replaces it with the next."""
+
+    def __init__(self, weights: Weights, cache: Array, rows: int, max_length: int) -> None:
+        model, device = weights.architecture, weights.device
+        self.weights, self.stream = weights, Stream(device)
+        keywords = attention_keywords(weights, rows, max_length)
+        self.attentions = {
+            window: DecodeAttention(window=window, **keywords) for window in set(model.windows)
+        }
+        self.lengths, self.tokens = (zeros(rows, INT32, device) for _ in range(2))
+        self._choices = zeros(rows * CHOICE.itemsize, UINT8, device)
+        self._history = zeros((rows, MOST_STEPS), INT32, device)
+        self._ended = zeros(1, INT32, device)
+        padded = rows, round_up(model.vocabulary, 4)
+        self.logits = asarray(np.full(padded, -np.inf, FLOAT32), device)
+        self._sums = empty((rows, model.qkv_width), FLOAT32, device)
+        activations = Activations.allocate(weights, rows)
+        self._roles = {}
+        order = [
+            (n, getattr(x, n)) for x in weights.layers for n in ("qkv", "output", "gate_up", "down")
+        ] + [("vocab", weights.vocabulary), ("", None)]
+        for (n, w), (_, f) in itertools.pairwise(order):
+            self._roles[w.pointer] = n, f
+        with record(device) as self.graph, Queue(device, None, NATIVE) as queue:
+            project = functools.partial(self._project, queue)
+            self._enqueue(queue, Forward(weights, cache, activations, self.attentions, project))
+        self.loop = self.graph.loop(self.lengths, stop=self._ended)
+
+    def _project(self, queue: Queue, weights: Array, inputs: Array, ending: Ending) -> None:
+        if ending.head_gains is None:
+            queue.submit(
+                product_launch(weights, inputs, self.lengths, ending, *self._roles[weights.pointer])
+            )
+            return
+        queue.submit(
+            product_launch(weights, inputs, self.lengths, Ending(Then.STORE, self._sums)),
+            finish_launch(self._sums, ending, programmatic=True),
+        )
+
+    def _enqueue(self, queue: Queue, forward: Forward) -> None:
+        forward.enqueue(queue, self.tokens, self.lengths)
+        with scope("vocabulary"):
+            ending = forward.normed(Then.STORE, self.logits)
+            forward.project(self.weights.vocabulary, forward.activations.normed, ending)
+        rows = {"choices": self._choices, "lengths": self.lengths, "tokens": self.tokens}
+        queue.submit(sample_launch(self.logits, self._history, ended=self._ended, **rows))
+
+    def set_rows(
+        self, tokens: HostArray, lengths: HostArray, choices: HostArray, table: HostArray
+    ) -> None:
+        """`table` has every page that the rows may grow into."""
+        for attention in self.attentions.values():
+            attention.update(lengths, table, stream=self.stream)
+        self.tokens.copy_from(tokens, stream=self.stream)
+        self.lengths.copy_from(lengths, stream=self.stream)
+        self._choices.copy_from(choices.view(UINT8), stream=self.stream)
+        self._ended.fill(0, stream=self.stream)
+
+    def run(self, steps: int) -> None:
+        """Enqueues steps. They end early with the first in which a row retires."""
+        self.loop.run(steps, stream=self.stream)
+
+    def collect(self, lengths: HostArray) -> HostArray:
+        """Waits for a run that began at `lengths`, and returns its tokens, [rows, steps]."""
+        places = (lengths[:, None] + np.arange(self.loop.wait())) % MOST_STEPS
+        return np.take_along_axis(self._history.numpy(), places, axis=1)
+
+    def close(self) -> None:
+        self.loop.cancel()
+        self.graph.close()
+        for attention in self.attentions.values():
+            attention.close()

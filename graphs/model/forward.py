@@ -1,0 +1,120 @@
+"""The pass through the layers, which prompts and decode steps share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stepgraph.graphs.graph import scope
+from stepgraph.graphs.model.weights import Weights
+from stepgraph.kernels.model.ending import SQUARE_PARTS, Ending, Then
+from stepgraph.kernels.model.rows import embed_launch
+from stepgraph.runtime.array import Array, zeros
+from stepgraph.runtime.dtypes import FLOAT32
+from stepgraph.runtime.queue import Queue
+
+PAGE_SIZE = 16
+
+Project = Callable[[Array, Array, Ending], None]  # enqueues weights times inputs, and the ending
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Each has a row for every token of a pass."""
+
+    residual: Array
+    normed: Array  # the residual times the next norm's gain; see ending.cuh
+    squares: Array
+    turns: Array
+    qkv: Array
+    attended: Array
+    inner: Array
+
+    @classmethod
+    def allocate(cls, weights: Weights, rows: int) -> "Activations":
+        model, dtype, device = weights.architecture, weights.dtype, weights.device
+        return cls(
+            residual=zeros((rows, model.hidden), FLOAT32, device),
+            normed=zeros((rows, model.hidden), dtype, device),
+            squares=zeros((rows, SQUARE_PARTS), FLOAT32, device),
+            turns=zeros((rows, model.head_dim), FLOAT32, device),
+            qkv=zeros((rows, model.qkv_width), dtype, device),
+            attended=zeros((rows, model.query_width), dtype, device),
+            inner=zeros((rows, model.inner), dtype, device),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in vars(self).values())
+
+    def first(self, rows: int) -> "Activations":
+        return Activations(**{name: array[:rows] for name, array in vars(self).items()})
+
+
+def cache_shape(weights: Weights, pages: int) -> tuple[int, ...]:
+    model = weights.architecture
+    return len(weights.layers), 2, pages, PAGE_SIZE, model.kv_heads, model.head_dim
+
+
+def attention_keywords(weights: Weights, max_batch: int, max_length: int) -> dict[str, Any]:
+    model = weights.architecture
+    return {
+        "query_heads": model.query_heads,
+        "kv_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "page_size": PAGE_SIZE,
+        "dtype": weights.dtype,
+        "device": weights.device,
+        "max_batch": max_batch,
+        "max_length": max_length,
+    }
+
+
+@dataclass(frozen=True)
+class Forward:
+    weights: Weights
+    cache: Array
+    activations: Activations
+    attentions: Mapping[int | None, Callable[..., object]]  # by window, and already updated
+    project: Project
+
+    def normed(self, then: Then, out: Array, **others: Any) -> Ending:
+        """The ending of a product whose input is `activations.normed`."""
+        model, squares = self.weights.architecture, self.activations.squares
+        return Ending(
+            then, out, squares=squares, hidden=model.hidden, epsilon=model.epsilon, **others
+        )
+
+    def _adding(self, gain: Array) -> Ending:
+        held = self.activations
+        return Ending(Then.ADD, held.normed, held.residual, held.squares, gain, turns=held.turns)
+
+    def enqueue(self, queue: Queue, tokens: Array, lengths: Array) -> None:
+        """`lengths` is each token's position plus 1. The last norm is left to the next product."""
+        weights, model, held = self.weights, self.weights.architecture, self.activations
+        gains = [layer.attention_gain for layer in weights.layers] + [weights.final_gain]
+        start = self._adding(gains[0])
+        queue.submit(embed_launch(weights.embedding, tokens, lengths, weights.frequencies, start))
+        heads = held.qkv.reshape(len(tokens), -1, model.head_dim)
+        q, kv = heads[:, : model.query_heads], heads[:, model.query_heads :]
+        new = {"new_k": kv[:, : model.kv_heads], "new_v": kv[:, model.kv_heads :]}
+        out = held.attended.reshape(q.shape)
+        for index, layer in enumerate(weights.layers):
+            rotating = self.normed(
+                Then.ROTATE,
+                held.qkv,
+                vector=layer.qkv_bias,
+                head_gains=layer.head_gains,
+                turns=held.turns,
+                rotated=model.query_width + model.kv_width,
+            )
+            attend = self.attentions[model.windows[index]]
+            with scope(f"layer{index}"):
+                with scope("qkv"):
+                    self.project(layer.qkv, held.normed, rotating)
+                attend(q, *self.cache[index], out=out, stream=queue.stream, **new)
+                with scope("output"):
+                    self.project(layer.output, held.attended, self._adding(layer.mlp_gain))
+                with scope("gate_up"):
+                    self.project(layer.gate_up, held.normed, self.normed(Then.ACTIVATE, held.inner))
+                with scope("down"):
+                    self.project(layer.down, held.inner, self._adding(gains[index + 1]))

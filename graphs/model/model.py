@@ -1,0 +1,168 @@
+"""`Model`: loads a language model and generates from it."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from stepgraph.graphs.model.architecture import read_architecture
+from stepgraph.graphs.model.config import reading
+from stepgraph.graphs.model.decoder import MOST_STEPS, Decoder
+from stepgraph.graphs.model.files import SETTINGS, WEIGHTS, Checkpoint, find_folder
+from stepgraph.graphs.model.forward import PAGE_SIZE, cache_shape
+from stepgraph.graphs.model.prompts import Prefiller
+from stepgraph.graphs.model.request import (
+    Request,
+    checked_choice,
+    checked_integer,
+    checked_tokens,
+    set_ends,
+)
+from stepgraph.graphs.model.scheduler import Scheduler
+from stepgraph.graphs.model.text import Text
+from stepgraph.graphs.model.weights import Weights, load_weights
+from stepgraph.kernels.model.product import MOST_ROWS
+from stepgraph.runtime.array import empty
+from stepgraph.runtime.device import get_device
+from stepgraph.runtime.dtypes import BFLOAT16, FLOAT32, get_dtype
+from stepgraph.runtime.memory import ceil_div
+
+_USUAL_MAX_LENGTH = 8192
+_GPU_STEPS = 16  # between the host's visits: a few words, and under 1% of the time
+
+
+class Model:
+    """A language model with its cache and its recorded decode step. Make one with `load`."""
+
+    def __init__(
+        self, weights: Weights, text: Text, max_batch: int, max_length: int, pages: int
+    ) -> None:
+        self.device, self.dtype = weights.device.name, weights.dtype
+        self.max_batch, self.max_length = max_batch, max_length
+        cache = empty(cache_shape(weights, pages), weights.dtype, weights.device)
+        decoder = Decoder(weights, cache, max_batch, max_length)
+        prefiller = Prefiller(weights, cache, max_batch, max_length, decoder.stream)
+        self._scheduler: Scheduler | None = Scheduler(decoder, prefiller, pages)
+        self._text, self._architecture = text, weights.architecture
+        self._steps = _GPU_STEPS if weights.device.is_gpu else 1
+        self._lock = threading.RLock()
+
+    @classmethod
+    def load(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        device: object = "cuda",
+        dtype: Any = None,
+        max_batch: int = 1,
+        max_length: int | None = None,
+        cache_tokens: int | None = None,
+    ) -> Self:
+        """Reads a folder, or downloads a Hugging Face name, then compiles and records the step.
+
+        `dtype` is bfloat16 (a GPU's default) or float32 (the CPU's). `max_length` bounds a prompt
+        with its reply. The cache holds `cache_tokens`, by default `max_batch * max_length`.
+        """
+        place = get_device(device)
+        kind = get_dtype((BFLOAT16 if place.is_gpu else FLOAT32) if dtype is None else dtype)
+        if kind not in (BFLOAT16, FLOAT32):
+            raise ValueError(f"dtype must be bfloat16 or float32, got {kind}")
+        max_batch = checked_integer(max_batch, "max_batch", 1, MOST_ROWS)
+        # The settings come first, so that a model is refused before its weights are downloaded.
+        folder = find_folder(model, SETTINGS)
+        with reading(folder / "config.json") as config:
+            architecture = read_architecture(config)
+        if max_length is None:
+            max_length = min(architecture.max_positions, _USUAL_MAX_LENGTH)
+        max_length = checked_integer(max_length, "max_length", 2, architecture.max_positions)
+        pages = max_batch * ceil_div(max_length, PAGE_SIZE)
+        if cache_tokens is not None:
+            pages = min(
+                pages, ceil_div(checked_integer(cache_tokens, "cache_tokens", 1), PAGE_SIZE)
+            )
+        text = Text(folder)
+        checkpoint = Checkpoint(find_folder(model, WEIGHTS))
+        weights = load_weights(architecture, checkpoint, kind, place)
+        return cls(weights, text, max_batch, max_length, pages)
+
+    def submit(
+        self,
+        prompt: str | Sequence[int] | Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_tokens: Iterable[int] | None = None,
+    ) -> Request:
+        """Queues a request and returns at once. It runs once it has a row and pages.
+
+        `prompt` is text to continue, token ids, or chat messages with "role" and "content".
+        `stop_tokens` replaces the model's end tokens.
+        """
+        choice = checked_choice(temperature, top_k, top_p, seed)
+        max_tokens = checked_integer(max_tokens, "max_tokens", 1)
+        tokens = self._encode(prompt)
+        # The reply's last token is never put in the cache.
+        last_length = min(len(tokens) + max_tokens, self.max_length) - 1
+        stops = self._text.stop_tokens if stop_tokens is None else stop_tokens
+        name = "the model's eos_token_id" if stop_tokens is None else "stop_tokens"
+        set_ends(choice, checked_tokens(stops, name, self._architecture.vocabulary), last_length)
+        with self._lock:
+            scheduler = self._open()
+            if last_length > (room := scheduler.pool.pages * PAGE_SIZE):
+                raise ValueError(
+                    f"the prompt and max_tokens need {last_length:,} tokens of cache, but "
+                    f"cache_tokens is {room:,}"
+                )
+            request = Request(tokens, choice, self._text.reader(tokens), self.step)
+            scheduler.waiting.append(request)
+        return request
+
+    def step(self, tokens: int | None = None) -> bool:
+        """Advances every running request by up to `tokens`, and lets waiting ones join.
+
+        Returns whether there is more to do. On a GPU it leaves those steps running, and their
+        tokens arrive with the next call.
+        """
+        steps = self._steps if tokens is None else checked_integer(tokens, "tokens", 1, MOST_STEPS)
+        with self._lock:
+            return self._open().step(steps)
+
+    def close(self) -> None:
+        """Cancels the requests that have not ended, and frees the weights and the cache."""
+        with self._lock:
+            scheduler, self._scheduler = self._scheduler, None
+        if scheduler is not None:
+            for request in filter(None, [*scheduler.rows, *scheduler.waiting]):
+                request.cancel()
+            scheduler.decoder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Scheduler:
+        if self._scheduler is None:
+            raise RuntimeError("this Model is closed")
+        return self._scheduler
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self._text.encode(prompt)
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            if not all(isinstance(each, Mapping) and "role" in each for each in prompt):
+                raise ValueError('each message of prompt must be a mapping with a "role"')
+            prompt = self._text.encode_chat(prompt)
+        tokens = checked_tokens(prompt, "prompt", self._architecture.vocabulary)
+        if not tokens:
+            raise ValueError("prompt has no tokens")
+        if len(tokens) >= self.max_length:
+            raise ValueError(
+                f"prompt has {len(tokens):,} tokens, which leaves no room for a reply: max_length "
+                f"is {self.max_length:,}"
+            )
+        return tokens

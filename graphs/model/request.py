@@ -1,0 +1,140 @@
+"""`Request`: one prompt, how its tokens are chosen, and its reply so far."""
+
+import numbers
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from stepgraph.kernels.model.rows import CHOICE, MOST_STOP_TOKENS
+from stepgraph.runtime.dtypes import HostArray
+
+_LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-6, 1e6  # below the least, a draw is greedy
+
+
+def checked_integer(value: Any, name: str, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r:.60}")
+    if int(value) < least or (most is not None and int(value) > most):
+        allowed = f"at least {least}" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be {allowed}, got {value}")
+    return int(value)
+
+
+def checked_tokens(tokens: Any, name: str, vocabulary: int) -> list[int]:
+    if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
+        raise TypeError(f"{name} must be a list of token ids, got {type(tokens).__name__}")
+    return [checked_integer(each, f"a token of {name}", 0, vocabulary - 1) for each in tokens]
+
+
+def _checked_real(value: Any, name: str, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r:.60}")
+    if not 0 <= float(value) <= most:
+        raise ValueError(f"{name} must be from 0 to {most:,.0f}, got {value}")
+    return float(value)
+
+
+def checked_choice(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> HostArray:
+    """A Choice of sample.cu, with no stop tokens and no last length yet."""
+    choice = np.zeros((), CHOICE)
+    temperature = _checked_real(temperature, "temperature", _MOST_TEMPERATURE)
+    choice["temperature"] = temperature if temperature >= _LEAST_TEMPERATURE else 0
+    choice["top_k"] = checked_integer(top_k, "top_k", 0, 2**31 - 1)
+    choice["top_p"] = max(_checked_real(top_p, "top_p", 1), 1e-30)  # the best token always stays
+    seed = secrets.randbits(63) if seed is None else seed
+    choice["seed"] = checked_integer(seed, "seed", 0, 2**63 - 1)
+    choice["stop_tokens"] = -1
+    return choice
+
+
+def set_ends(choice: HostArray, stop_tokens: list[int], last_length: int) -> None:
+    if (count := len(stop_tokens)) > MOST_STOP_TOKENS:
+        raise ValueError(f"stop_tokens may hold up to {MOST_STOP_TOKENS} tokens, got {count}")
+    choice["stop_tokens"][:count], choice["last_length"] = stop_tokens, last_length
+
+
+class Request:
+    """Made by `Model.submit`. Iterating over it runs the model, and yields the reply's text.
+
+    `reason` is None until it ends, then "stop", "length", "cancelled" or "error".
+    """
+
+    def __init__(
+        self,
+        prompt: list[int],
+        choice: HostArray,
+        read: Callable[[int], str],
+        step: Callable[[], object],
+    ) -> None:
+        self.prompt_tokens = tuple(prompt)
+        self.tokens: list[int] = []
+        self.reason: str | None = None
+        self._choice, self._read, self._step = choice, read, step
+        self._pieces: list[str] = []
+        self._decoded = 0
+
+    @property
+    def text(self) -> str:
+        """The reply so far, without special tokens or the stop token."""
+        return "".join(self._decode())
+
+    def __iter__(self) -> Iterator[str]:
+        given = 0
+        while True:
+            ended, pieces = self._has_ended(), self._decode()[given:]
+            given += len(pieces)
+            if pieces:
+                yield "".join(pieces)
+            elif ended:
+                return
+            else:
+                self._step()
+
+    def wait(self) -> Self:
+        """Runs the model until this request has ended."""
+        while not self._has_ended():
+            self._step()
+        return self
+
+    def cancel(self) -> None:
+        """Ends it with the tokens so far. Its row and pages are freed by the next step."""
+        self.reason = self.reason or "cancelled"
+
+    def _has_ended(self) -> bool:
+        if self.reason == "error":
+            raise FloatingPointError(
+                f"the logits of the reply's token {len(self.tokens)} were not finite: the weights "
+                "may hold NaN or infinity"
+            )
+        return self.reason is not None
+
+    def _decode(self) -> list[str]:
+        """Apart from `_take`, so that it is done while the GPU runs."""
+        stop = len(self.tokens) - (self.reason == "stop")
+        self._pieces += filter(None, map(self._read, self.tokens[self._decoded : stop]))
+        self._decoded = max(stop, self._decoded)
+        return self._pieces
+
+    @property
+    def _length(self) -> int:
+        return len(self.prompt_tokens) + len(self.tokens)
+
+    @property
+    def _last_length(self) -> int:
+        return int(self._choice["last_length"])
+
+    def _take(self, tokens: list[int]) -> None:
+        """A run's tokens. Only its last can end a request, by the rule of sample.cu."""
+        if self.reason is not None or not tokens:
+            return
+        if tokens[-1] < 0:
+            self.tokens += tokens[:-1]
+            self.reason = "error"
+            return
+        self.tokens += tokens
+        if tokens[-1] in self._choice["stop_tokens"]:
+            self.reason = "stop"
+        elif self._length > self._last_length:
+            self.reason = "length"

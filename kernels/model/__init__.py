@@ -1,0 +1,1 @@
+"""The kernels of a model's step, apart from attention."""

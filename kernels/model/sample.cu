@@ -1,0 +1,205 @@
+// Chooses each live row's next token, and retires the row if that is its last. Grid: rows, of 32
+// warps each.
+//
+// Nothing is sorted. Top-k and top-p each come down to a least logit, found by bisection. A thread
+// owns groups of 32 logits and keeps each group's maximum, so a probe near the top reads almost
+// nothing. The draw is two Gumbel races: among the groups by their mass, then within the winner.
+#include "ending.cuh"
+
+namespace stepgraph {
+
+struct Choice {
+  long long seed;
+  float temperature;  // 0 is greedy
+  float top_p;
+  int top_k;            // 0 is off
+  int last_length;      // the row ends with the step that has this length
+  int stop_tokens[32];  // padded with -1
+};
+
+struct SampleArguments {
+  const float* logits;  // [row][pitch], with minus infinity past the vocabulary
+  const Choice* choices;
+  int* lengths;
+  int* tokens;   // -1 if the logits were not finite
+  int* history;  // [row][length % history_size]
+  int* ended;    // set if any row retires
+  int rows;
+  int pitch;  // a multiple of 4
+  int history_size;
+};
+
+constexpr int kSampleThreads = 1024;
+constexpr float kReach = 32;  // a token this far below the best, in log-probability, is never drawn
+
+// Every thread gets `join` over the block's values, in a fixed order.
+template <class Join>
+float2 join_block(float2 value, Join join) {
+  __shared__ float2 warps[32];
+  const auto join_warp = [&] {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      value = join(value, float2{__shfl_xor_sync(kAllLanes, value.x, distance),
+                                 __shfl_xor_sync(kAllLanes, value.y, distance)});
+    }
+  };
+  join_warp();
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = warps[threadIdx.x % 32];
+  __syncthreads();
+  join_warp();
+  return value;
+}
+
+// Of (score, index) pairs, the one with the highest score, then the lowest index.
+inline float2 better(float2 a, float2 b) { return a.x > b.x || (a.x == b.x && a.y < b.y) ? a : b; }
+inline float2 best_of_block(float2 entry) {
+  return join_block(entry, [](float2 a, float2 b) { return better(a, b); });
+}
+
+inline unsigned long long mix(unsigned long long bits) {  // SplitMix64
+  bits *= 0x9e3779b97f4a7c15ull;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
+  return bits ^ (bits >> 31);
+}
+
+// The winners have the smallest uniform numbers, which a float holds most finely.
+inline float gumbel(unsigned long long key, int index) {
+  const float uniform = fminf((float(mix(key + index) >> 24) + 0.5f) * 0x1p-40f, 1 - 0x1p-24f);
+  return -logf(-log1pf(-uniform));
+}
+
+struct Logits {
+  const float* row;
+  int pitch;
+  float temperature;
+  float* maxima;  // of the groups
+  float best;
+
+  // A group is every 1024th run of four tokens, eight times, so that a warp's loads are adjacent.
+  static int token(int group, int member) {
+    const int round = group / kSampleThreads * 8 + member / 4;
+    return 4 * (round * kSampleThreads + group % kSampleThreads) + member % 4;
+  }
+
+  template <class Visit>
+  void each_group(Visit visit) const {
+#pragma unroll 1
+    for (int group = threadIdx.x; token(group, 0) < pitch; group += kSampleThreads) visit(group);
+  }
+
+  template <class Visit>
+  void each_logit(int group, Visit visit) const {
+    const float none = minus_infinity();
+    const int start = token(group, 0);
+    float4 runs[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int first = start + token(0, 4 * i);
+      runs[i] = {none, none, none, none};
+      if (first < pitch) runs[i] = *reinterpret_cast<const float4*>(row + first);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int first = start + token(0, 4 * i);
+      visit(runs[i].x, first), visit(runs[i].y, first + 1);
+      visit(runs[i].z, first + 2), visit(runs[i].w, first + 3);
+    }
+  }
+
+  // Returns the greedy token, or -1.
+  int scan() {
+    float top = minus_infinity();
+    int index = 0;
+    each_group([&](int group) {
+      float highest = minus_infinity();
+      each_logit(group, [&](float logit, int token) {
+        highest = fmaxf(highest, logit);
+        if (logit > top) top = logit, index = token;
+      });
+      maxima[group] = highest;
+    });
+    const float2 winner = best_of_block({top, float(index)});
+    best = winner.x;
+    return isfinite(best) ? int(winner.y) : -1;
+  }
+
+  float log_weight(float logit) const { return (logit - best) * (1 / temperature); }
+
+  // The count and the mass of a group's logits from `least` up.
+  float2 measure(int group, float least) const {
+    float2 total = {};
+    if (maxima[group] < least) return total;
+    each_logit(group, [&](float logit, int) {
+      if (logit >= least) total = {total.x + 1, total.y + __expf(log_weight(logit))};
+    });
+    return total;
+  }
+
+  float2 measure(float least) const {
+    const auto add = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
+    float2 total = {};
+    each_group([&](int group) { total = add(total, measure(group, least)); });
+    return join_block(total, add);
+  }
+
+  // Raises `least` to keep the fewest logits whose count or mass reaches `wanted`, and their ties.
+  float cut(float least, bool by_mass, float wanted) const {
+    float above = nextafterf(best, -kLowest), kept = kLargestInt, too_few = 0;
+    while (kept - too_few > 1) {
+      // Probes descend from the top in doubling steps before they halve the interval.
+      float probe = fmaxf(least / 2 + above / 2, 2 * above - best - 1);
+      if (probe >= above) probe = nextafterf(above, minus_infinity());
+      if (probe <= least) break;
+      const float2 found = measure(probe);
+      if ((by_mass ? found.y : found.x) >= wanted) {
+        least = probe, kept = found.x;
+      } else {
+        above = probe, too_few = found.x;
+      }
+    }
+    return least;
+  }
+
+  int draw(float least, unsigned long long key) const {
+    float2 entry = {minus_infinity(), 0};
+    each_group([&](int group) {
+      const float mass = measure(group, least).y;
+      if (mass > 0) entry = better(entry, {logf(mass) + gumbel(key, 32 + group), float(group)});
+    });
+    const int member = threadIdx.x % 32, mine = token(best_of_block(entry).y, member);
+    const float logit = mine < pitch ? row[mine] : minus_infinity();
+    const float score = logit >= least ? log_weight(logit) + gumbel(key, member) : minus_infinity();
+    return best_of_block({score, float(mine)}).y;
+  }
+};
+
+template <class Config>
+__global__ void __launch_bounds__(kSampleThreads, 1)
+    sample(const __grid_constant__ SampleArguments args) {
+  wait_then_release();
+  const int row = blockIdx.x, length = args.lengths[row];
+  const Choice& choice = args.choices[row];
+  const float top_p = choice.top_p;
+  const int top_k = choice.top_k, last_length = choice.last_length;
+  const int stop_token = choice.stop_tokens[threadIdx.x % 32];
+  if (length <= 0) return;
+
+  __shared__ float maxima[Config::kMostTokens / 32];
+  Logits logits = {args.logits + row * args.pitch, args.pitch, choice.temperature, maxima};
+  int token = logits.scan();
+  if (token >= 0 && logits.temperature > 0) {
+    float least = fmaxf(logits.best - kReach * logits.temperature, kLowest);
+    if (top_k) least = logits.cut(least, false, top_k);
+    if (top_p < 1) least = logits.cut(least, true, top_p * logits.measure(least).y);
+    token = logits.draw(least, mix(mix(choice.seed) + length));
+  }
+  const bool ends = __syncthreads_or(token < 0 || token == stop_token || length >= last_length);
+  if (threadIdx.x) return;
+  args.tokens[row] = args.history[row * args.history_size + length % args.history_size] = token;
+  if (ends) args.lengths[row] = 0, *args.ended = 1;
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,101 @@
+"""The product kernel and its endings against float64, and that every model kernel compiles."""
+
+import numpy as np
+import pytest
+from test_kernels_compile import check_compiles
+
+import stepgraph as sg
+from stepgraph.kernels.model.ending import SQUARE_PARTS, Ending, Then
+from stepgraph.kernels.model.product import choose_tiling, product_launch, product_template
+from stepgraph.kernels.model.rows import SAMPLE, embed_template, finish_template
+from stepgraph.runtime.device import ARCHITECTURES
+from stepgraph.runtime.dtypes import BFLOAT16, FLOAT32
+from stepgraph.tools.bench.timing import enqueue
+
+HEAD_DIM, EPSILON = 24, 1e-3
+
+
+def expected_rotation(sums, bias, turns, rotated):
+    sums = sums + bias
+    pairs = (sums[:, :rotated:2] + 1j * sums[:, 1:rotated:2]).reshape(len(sums), -1, HEAD_DIM // 2)
+    turned = (pairs * (turns[:, ::2] + 1j * turns[:, 1::2])[:, None]).reshape(len(sums), -1)
+    sums[:, :rotated:2], sums[:, 1:rotated:2] = turned.real, turned.imag
+    return sums
+
+
+# Between them: every tile count, one pass and many, and depths that end inside a stage.
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("then", "dtype", "rows", "features", "depth"),
+    [
+        (Then.STORE, BFLOAT16, 1, 20001, 328),
+        (Then.STORE, FLOAT32, 3, 77, 8),
+        (Then.ROTATE, BFLOAT16, 13, 6144, 520),
+        (Then.ACTIVATE, BFLOAT16, 32, 40000, 136),
+        (Then.ADD, BFLOAT16, 32, 576, 4104),
+        (Then.ADD, FLOAT32, 20, 9000, 200),
+    ],
+)
+def test_product(device, then, dtype, rows, features, depth):
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, kind=FLOAT32, deviation=1.0):
+        host = (deviation * rng.standard_normal(shape, np.float32)).astype(kind)
+        return host.astype(np.float64), sg.asarray(host, device)
+
+    w, weights = normal(features, depth, kind=dtype, deviation=depth**-0.5)
+    x, inputs = normal(rows, depth, kind=dtype)
+    lengths = (np.arange(rows) % 5 != 2).astype(np.int32)
+    for row in np.flatnonzero(lengths == 0):
+        x[row] = 0
+        inputs[row].fill(np.nan)
+    parts = rng.random((rows, SQUARE_PARTS), np.float32) * (then is not Then.ADD)
+    squares, (v, vector) = sg.asarray(parts.copy(), device), normal(features)
+    sums = x @ w.T
+    normed = sums / np.sqrt(parts.sum(1, keepdims=True) / depth + EPSILON)
+    if then is Then.STORE:
+        expected, others = normed, {}
+    elif then is Then.ACTIVATE:
+        expected, others = normed[:, ::2] / (1 + np.exp(-normed[:, ::2])) * normed[:, 1::2], {}
+    elif then is Then.ROTATE:
+        t, turns = normal(rows, HEAD_DIM)
+        others = {"vector": vector, "turns": turns, "rotated": 200 * HEAD_DIM}
+        expected = expected_rotation(normed, v, t, others["rotated"])
+    else:
+        r, residual = normal(rows, features)
+        expected, others = (r + sums) * v, {"vector": vector, "residual": residual}
+    width = expected.shape[1]
+    out = sg.empty((rows, width + width % 2), FLOAT32 if then is Then.STORE else dtype, device)
+    out.fill(np.nan)
+
+    ending = Ending(then, out, squares=squares, hidden=depth, epsilon=EPSILON, **others)
+    enqueue(product_launch(weights, inputs, sg.asarray(lengths, device), ending))
+
+    rounding = 2**-8 if out.dtype == BFLOAT16 else 0
+    found = out.numpy()[:, :width].astype(np.float64)
+    np.testing.assert_allclose(found, expected, rtol=rounding + 1e-5, atol=1e-4)
+    if then is Then.ADD:
+        np.testing.assert_allclose(residual.numpy(), r + sums, atol=1e-4)
+        np.testing.assert_allclose(squares.numpy().sum(1), ((r + sums) ** 2).sum(1), rtol=1e-5)
+
+
+def product_for(architecture, dtype, then, rows, features):
+    tiling = choose_tiling(rows, features, then, ARCHITECTURES[architecture])
+    return product_template(dtype, then, tiling)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "template"),
+    [
+        ("sm_90a", product_for("sm_90a", BFLOAT16, Then.ROTATE, 32, 6144)),
+        ("sm_80", product_for("sm_80", BFLOAT16, Then.ACTIVATE, 32, 28672)),
+        ("sm_89", product_for("sm_89", BFLOAT16, Then.ADD, 32, 2048)),
+        ("sm_120", product_for("sm_120", FLOAT32, Then.STORE, 1, 128256)),
+        ("sm_90a", SAMPLE),
+        ("sm_80", embed_template(BFLOAT16)),
+        ("sm_120", finish_template(BFLOAT16, Then.ROTATE)),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_compiles(architecture, template):
+    check_compiles(template, architecture)

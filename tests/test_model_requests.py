@@ -1,0 +1,196 @@
+"""Requests joining, waiting, stopping and leaving, and what `submit` refuses."""
+
+import threading
+
+import numpy as np
+import pytest
+from checkpoints import save_random
+
+import stepgraph as sg
+from stepgraph.graphs.model.decoder import Decoder
+
+PROMPTS = [list(range(3 + n, 3 + n + size)) for n, size in enumerate((5, 1, 33, 16, 17))]
+LENGTHS = [9, 20, 1, 17, 4]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_random("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def load(folder, device):
+    """In float32, where a row's neighbours change its logits too little to change a token."""
+    sizes = {"device": device, "dtype": "float32", "max_batch": 3, "max_length": 160}
+    return lambda **changes: sg.Model.load(folder, **sizes | changes)
+
+
+def submit(model, n, **changes):
+    choice = {"temperature": n % 2, "top_k": 50, "seed": n, "stop_tokens": []}
+    return model.submit(PROMPTS[n], **{"max_tokens": LENGTHS[n]} | choice | changes)
+
+
+def alone(model):
+    return [submit(model, n).wait().tokens for n in range(len(PROMPTS))]
+
+
+def test_requests_join_and_leave_one_recording(load):
+    model = load()
+    expected, graph = alone(model), model._scheduler.decoder.graph
+    requests = []
+    for n in range(len(PROMPTS)):
+        requests.append(submit(model, n))
+        model.step(2)
+    while model.step():
+        pass
+    assert [each.tokens for each in requests] == expected
+    assert [len(each) for each in expected] == LENGTHS
+    assert {each.reason for each in requests} == {"length"}
+    assert model._scheduler.decoder.graph is graph
+    assert model._scheduler.pool.free_pages == model._scheduler.pool.pages
+
+
+def test_a_request_waits_for_pages_and_keeps_its_turn(load):
+    expected, model = alone(load()), load(cache_tokens=48)
+    first, large, small = (submit(model, n) for n in (1, 2, 0))  # of 2, 3 and 1 pages
+    while len(first.tokens) < 10:
+        model.step(1)
+    assert large.tokens == small.tokens == []
+    small.wait()
+    assert [first.tokens, large.tokens, small.tokens] == [expected[n] for n in (1, 2, 0)]
+    with pytest.raises(ValueError, match="need 49 tokens of cache, but cache_tokens is 48"):
+        submit(model, 2, max_tokens=17)
+
+
+def test_a_stop_token_ends_its_row_within_a_run(load):
+    model = load()
+    whole = submit(model, 1).wait().tokens
+    stopping, other = submit(model, 1, stop_tokens=[300, whole[6]]), submit(model, 1)
+    model.step(100)
+    sg.synchronize()
+    assert model._scheduler.decoder.loop.steps == whole.index(whole[6]) + 1
+    assert (stopping.wait().tokens, stopping.reason) == (whole[: whole.index(whole[6]) + 1], "stop")
+    assert other.wait().tokens == whole
+
+
+def test_max_length_ends_a_reply(load):
+    request = submit(load(max_length=37), 2, max_tokens=1000).wait()
+    assert (len(request.tokens), request.reason) == (4, "length")
+
+
+@pytest.mark.gpu
+def test_runs_that_wrap_around_the_history_lose_nothing(folder):
+    model = sg.Model.load(folder, dtype="float32", max_batch=3)
+    expected = submit(model, 3, max_tokens=490).wait().tokens
+    request = submit(model, 3, max_tokens=490)
+    while model.step(256):
+        pass
+    assert request.tokens == expected
+
+
+def test_cancelling_frees_the_row_and_disturbs_no_other(load):
+    model = load(max_batch=1)
+    expected = submit(model, 3).wait().tokens
+    running, waiting, last = submit(model, 1), submit(model, 0), submit(model, 3)
+    model.step(2)
+    model.step(2)
+    running.cancel(), waiting.cancel()
+    so_far = list(running.tokens)
+    assert last.wait().tokens == expected
+    assert (running.tokens, running.reason, waiting.tokens) == (so_far, "cancelled", [])
+
+
+def test_an_interrupted_step_is_done_again(load, monkeypatch):
+    model = load()
+    expected, request, run = submit(model, 1).wait().tokens, submit(model, 1), Decoder.run
+    model.step(3)
+
+    def interrupted(decoder, steps):
+        run(decoder, steps)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Decoder, "run", interrupted)
+        model.step(3)
+    assert request.wait().tokens == expected
+
+
+def test_threads_share_a_model(load):
+    model, found = load(), {}
+    expected = alone(model)
+    threads = [
+        threading.Thread(target=lambda n=n: found.update({n: submit(model, n).wait().tokens}))
+        for n in range(len(PROMPTS))
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found == dict(enumerate(expected))
+
+
+def test_without_a_seed_replies_differ(load):
+    model = load()
+    first, second = (submit(model, 1, seed=None) for _ in range(2))
+    assert first.wait().tokens != second.wait().tokens
+
+
+def test_logits_that_are_not_finite_fail_that_request_alone(load):
+    model = load()
+    expected = submit(model, 0).wait().tokens
+    request = submit(model, 2, max_tokens=9)
+    model.step(1)
+    sg.synchronize()
+    page = model._scheduler.pool.tables([request])[1][0, 0]
+    model._scheduler._prefiller._cache[:, :, page].fill(np.nan)
+    sg.synchronize()
+    other = submit(model, 0)
+    with pytest.raises(FloatingPointError, match="token 1 were not finite"):
+        request.wait()
+    assert (request.reason, other.wait().tokens) == ("error", expected)
+    assert submit(model, 0).wait().tokens == expected
+
+
+def test_closing_cancels(load):
+    with load() as model:
+        request = submit(model, 1)
+        model.step(1)
+    assert request.wait().reason == "cancelled"
+    with pytest.raises(RuntimeError, match="closed"):
+        submit(model, 0)
+
+
+@pytest.mark.gpu
+def test_the_step_is_six_chained_nodes_a_layer(folder):
+    with sg.Model.load(folder, max_batch=3, max_length=160) as model:
+        nodes = model._scheduler.decoder.graph.nodes
+        edges = model._scheduler.decoder.weights.device.properties.programmatic_edges
+    layer = ["product", "split", "merge", "product", "product", "product"]
+    assert [node.kernel for node in nodes] == ["embed", *layer, *layer, "product", "sample"]
+    assert {edge.programmatic for node in nodes for edge in node.edges} == {edges}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "keywords", "error", "message"),
+    [
+        ([], {}, ValueError, "prompt has no tokens"),
+        ([301], {}, ValueError, "a token of prompt must be from 0 to 300"),
+        ([1.0], {}, TypeError, "a token of prompt must be an integer"),
+        (b"ab", {}, TypeError, "prompt must be a list of token ids"),
+        ([1] * 512, {}, ValueError, "512 tokens.*max_length is 512"),
+        ("text", {}, ValueError, "there is no .*tokenizer.json"),
+        ([{"role": "user"}], {}, ValueError, "no chat template"),
+        ([{"content": "a"}], {}, ValueError, "each message"),
+        ([1], {"max_tokens": 0}, ValueError, "max_tokens must be at least 1"),
+        ([1], {"temperature": float("nan")}, ValueError, "temperature must be from 0"),
+        ([1], {"top_p": 1.5}, ValueError, "top_p must be from 0 to 1"),
+        ([1], {"top_k": -1}, ValueError, "top_k must be from 0"),
+        ([1], {"seed": "1"}, TypeError, "seed must be an integer"),
+        ([1], {"stop_tokens": range(33)}, ValueError, "up to 32 tokens"),
+    ],
+)
+def test_submit_refuses(folder, prompt, keywords, error, message):
+    model = sg.Model.load(folder, device="cpu")
+    with pytest.raises(error, match=message):
+        model.submit(prompt, **keywords)
+    assert not model.step()
