@@ -7,8 +7,9 @@ import numpy as np
 from stepgraph.graphs.checks import checked
 from stepgraph.graphs.layer import checked_layer, enqueue_layer
 from stepgraph.graphs.planned import PlannedAttention
+from stepgraph.graphs.shortcuts import Allocate, Shortcuts
 from stepgraph.graphs.step import check_counts, checked_step
-from stepgraph.kernels.attend import merge_template, split_template
+from stepgraph.kernels.attend import attend_launches, merge_template, split_template
 from stepgraph.kernels.geometry import make_geometry
 from stepgraph.kernels.plan import PLAN, StepState
 from stepgraph.kernels.schedule import Schedule, make_schedule
@@ -16,9 +17,16 @@ from stepgraph.runtime.copy import copy_template
 from stepgraph.runtime.device import Device, get_device
 from stepgraph.runtime.direct import direct_stream
 from stepgraph.runtime.dtypes import UINT8
-from stepgraph.runtime.launch import Template, load
+from stepgraph.runtime.launch import Launch, Template, load
+from stepgraph.runtime.libraries import NATIVE, TORCH
 from stepgraph.runtime.nvtx import ranged
 from stepgraph.runtime.strided import Strided, is_dense
+from stepgraph.runtime.views import is_tensor
+
+_ARGUMENTS = (
+    *("q", "k_pages", "v_pages", "out", "lse", "new_k", "new_v", "scale", "sinks", "soft_cap"),
+    *("alibi_slopes", "k_scale", "v_scale", "tree_mask"),
+)
 
 
 def workspace_size(*, device: object = "cuda", **shape: Any) -> int:
@@ -95,6 +103,7 @@ class DecodeAttention(PlannedAttention):
         load(step_templates(schedule), place)
         memory = Strided.allocate(place, (StepState.size(schedule),), UINT8)
         super().__init__(StepState(schedule, memory))
+        self._shortcuts = Shortcuts()
 
     @ranged("update")
     def update(
@@ -141,29 +150,30 @@ class DecodeAttention(PlannedAttention):
     ) -> Any:
         """Attends for one layer, storing `new_k` and `new_v` in the pages. Returns `out`."""
         self._check_open()
-        layer = checked_layer(
-            self._geometry,
-            self._device,
-            q,
-            k_pages,
-            v_pages,
-            out=out,
-            lse=lse,
-            new_k=new_k,
-            new_v=new_v,
-            scale=scale,
-            sinks=sinks,
-            soft_cap=soft_cap,
-            alibi_slopes=alibi_slopes,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            tree_mask=tree_mask,
-        )
+        arrays = q, k_pages, v_pages, out, lse, new_k, new_v
+        values = *arrays, scale, sinks, soft_cap, alibi_slopes, k_scale, v_scale, tree_mask
+        device = self._device
+        # A result for another stream than PyTorch's current one must be allocated under that.
+        if is_tensor(q) and q.is_cuda == device.is_gpu and (stream is None or out is not None):
+            handle = direct_stream(device, stream, TORCH)
+            if handle is not None:
+                made = self._shortcuts.run(_ARGUMENTS, values, device, handle, self._prepare)
+                if made is not None:
+                    self._library = TORCH if device.is_gpu else NATIVE
+                    return made[0] if out is None else out
+        arguments: dict[str, Any] = dict(zip(_ARGUMENTS, values, strict=True))
+        layer = checked_layer(self._geometry, device, **arguments)
         state, workspace = self._state, self._workspace
         return self._attend(
             layer, q, out, stream, lambda queue: enqueue_layer(queue, state, workspace, layer)
         )
 
+    def _prepare(self, arguments: dict[str, Any], allocate: Allocate) -> tuple[Launch, Launch]:
+        layer = checked_layer(self._geometry, self._device, **arguments)
+        if layer.out is None:
+            layer.out = allocate(layer.out_shape, layer.q.dtype)
+        return attend_launches(self._state, self._workspace, layer, chained=False)
+
     def _release(self) -> None:
         super()._release()
-        del self._workspace
+        del self._workspace, self._shortcuts

@@ -5,14 +5,54 @@ from typing import Any
 from stepgraph.graphs.attention import checked_workspace
 from stepgraph.graphs.checks import checked_cache
 from stepgraph.graphs.layer import checked_layer, checked_queries, enqueue_layer, geometry_of
-from stepgraph.graphs.step import check_counts, check_limits, check_rows, checked_step
+from stepgraph.graphs.step import Step, check_counts, check_limits, check_rows, checked_step
+from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.plan import StepState
-from stepgraph.kernels.schedule import make_schedule
+from stepgraph.kernels.schedule import Schedule, make_schedule
 from stepgraph.runtime.array import result_like
 from stepgraph.runtime.dtypes import FLOAT32, UINT8, get_dtype
 from stepgraph.runtime.queue import Queue, library_of
 from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.views import view
+
+
+def checked_decode(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    block_table: Any,
+    lengths: Any,
+    *,
+    query_counts: Any = None,
+    window: int | None = None,
+    kv_dtype: Any = None,
+    partition_tokens: int | None = None,
+    batch_invariant: bool = False,
+    **options: Any,
+) -> tuple[Schedule, Step, Layer]:
+    queries = checked_queries(q, "[batch, (query_tokens,) query_heads, head_dim]")
+    device = queries.place
+    stored = None if kv_dtype is None else get_dtype(kv_dtype, "kv_dtype")
+    cache = checked_cache(k_pages, v_pages, device, stored, written=False)
+    step = checked_step(device, lengths, block_table, query_counts)
+    geometry = geometry_of(
+        queries,
+        cache,
+        step,
+        queries.shape[0],
+        window=window,
+        query_tokens=queries.shape[1] if queries.ndim == 4 else 1,
+        partition_tokens=partition_tokens,
+        batch_invariant=batch_invariant,
+    )
+    layer = checked_layer(geometry, device, queries, cache.keys, cache.values, **options)
+    assert step.table is not None
+    check_counts(step, geometry)
+    check_limits(step, geometry, step.table.shape)
+    if not isinstance(step.queries, Strided):
+        counts = geometry.query_tokens if step.queries is None else step.queries
+        check_rows(step, geometry, counts, queries.shape[0], cache.page_count)
+    return make_schedule(geometry, device.properties), step, layer
 
 
 def decode(
@@ -46,27 +86,17 @@ def decode(
 
     Bad lengths and page ids raise if they are on the host. On the device they give NaN rows.
     """
-    queries = checked_queries(q, "[batch, (query_tokens,) query_heads, head_dim]")
-    device = queries.place
-    stored = None if kv_dtype is None else get_dtype(kv_dtype, "kv_dtype")
-    cache = checked_cache(k_pages, v_pages, device, stored, written=False)
-    step = checked_step(device, lengths, block_table, query_counts)
-    geometry = geometry_of(
-        queries,
-        cache,
-        step,
-        queries.shape[0],
+    schedule, step, layer = checked_decode(
+        q,
+        k_pages,
+        v_pages,
+        block_table,
+        lengths,
+        query_counts=query_counts,
         window=window,
-        query_tokens=queries.shape[1] if queries.ndim == 4 else 1,
+        kv_dtype=kv_dtype,
         partition_tokens=partition_tokens,
         batch_invariant=batch_invariant,
-    )
-    layer = checked_layer(
-        geometry,
-        device,
-        queries,
-        cache.keys,
-        cache.values,
         out=out,
         lse=lse,
         new_k=new_k,
@@ -79,13 +109,7 @@ def decode(
         v_scale=v_scale,
         tree_mask=tree_mask,
     )
-    assert step.table is not None
-    check_counts(step, geometry)
-    check_limits(step, geometry, step.table.shape)
-    if not isinstance(step.queries, Strided):
-        counts = geometry.query_tokens if step.queries is None else step.queries
-        check_rows(step, geometry, counts, queries.shape[0], cache.page_count)
-    schedule = make_schedule(geometry, device.properties)
+    queries, device = layer.q, layer.q.place
     if workspace is not None:
         workspace = checked_workspace(workspace, schedule.workspace_bytes, device)
 

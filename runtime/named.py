@@ -49,16 +49,17 @@ def pointer_use(named: Named, struct: Any, field: str) -> Use:
     return field_use(named, struct, field, offset.__add__)
 
 
-def _pointer_fields(value: Any) -> Iterator[tuple[Any, str]]:
+def pointer_fields(value: Any) -> Iterator[tuple[Any, str]]:
+    """Every pointer in a kernel's arguments, as a struct and the name of its field."""
     if isinstance(value, ctypes.Array):
         for element in value:
-            yield from _pointer_fields(element)
+            yield from pointer_fields(element)
     elif isinstance(value, ctypes.Structure):
         for field, kind, *_ in value._fields_:
             if kind is ctypes.c_void_p:
                 yield value, field
             else:
-                yield from _pointer_fields(getattr(value, field))
+                yield from pointer_fields(getattr(value, field))
 
 
 def _spans(array: Strided, address: int) -> bool:
@@ -73,7 +74,7 @@ def find_uses(arguments: Any, keep: Iterable[object]) -> list[Use]:
     if not any(map(named_of, arrays)):
         return []
     uses = []
-    for struct, field in _pointer_fields(arguments):
+    for struct, field in pointer_fields(arguments):
         if not (address := getattr(struct, field)):
             continue
         holders = [each for each in arrays if each.pointer == address]

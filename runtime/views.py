@@ -27,6 +27,11 @@ def view(array: Any, name: str, device: Device | None = None) -> Strided:
     return found
 
 
+def is_tensor(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
 def _view(array: Any, name: str) -> Strided:
     if isinstance(array, Strided):
         return array
@@ -35,7 +40,7 @@ def _view(array: Any, name: str) -> Strided:
         return Strided(
             CPU, array.ctypes.data, array.shape, array.strides, dtype, array, NUMPY, writable
         )
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+    if is_tensor(array):
         return _view_tensor(array, name)
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         place, dtype = gpu(array.device.id), _known(array.dtype, name)

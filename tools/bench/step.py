@@ -3,6 +3,7 @@
 To add a figure, write a function that yields `Measurement`s and list it in `GROUPS`.
 """
 
+import importlib.util
 import itertools
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from stepgraph.tools.bench.cases import Case
 from stepgraph.tools.bench.environment import child_environment
 from stepgraph.tools.bench.hold import time_eager
 from stepgraph.tools.bench.ours import WIDE_LIMITS, time_plan
+from stepgraph.tools.bench.peers import Tensors
 from stepgraph.tools.bench.problem import Problem
 from stepgraph.tools.bench.results import Measurement
 from stepgraph.tools.bench.timing import HOST_NOISE, Timing, summarise
@@ -89,6 +91,35 @@ def host_time(device: Device) -> Iterator[Measurement]:
     attention.check()
 
 
+def eager_time(device: Device) -> Iterator[Measurement]:
+    """Calls on PyTorch tensors, which are others at each call. Without PyTorch there is none."""
+    torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    if not torch or (device.is_gpu and not torch.cuda.is_available()):
+        return
+    layers, rows = (32, 64) if device.is_gpu else (2, 4)
+    problem = Problem(Case("eager", ((rows, 64),)), device, layers=layers)
+    attention, data = problem.attention(), Tensors(problem)
+    attention.update(problem.lengths, problem.table)
+    new = [torch.from_dlpack(each) for each in (problem.new_k, problem.new_v)]
+    step = [
+        (data.q.clone(), *cache, new[0].clone(), new[1].clone(), out)
+        for cache, out in zip(data.caches, data.out, strict=True)
+    ]
+
+    def given(layer: Any) -> None:
+        q, k_pages, v_pages, new_k, new_v, out = layer
+        attention(q, k_pages, v_pages, out=out, new_k=new_k, new_v=new_v)
+
+    def allocated(layer: Any) -> None:
+        q, k_pages, v_pages, new_k, new_v, _ = layer
+        attention(q, k_pages, v_pages, new_k=new_k, new_v=new_v)
+
+    for call in given, allocated:
+        timing = time_host(call, itertools.cycle(step), device)
+        yield microseconds(f"eager: a call on PyTorch tensors, out {call.__name__}", timing, 25)
+    attention.check()
+
+
 def plan_time(device: Device) -> Iterator[Measurement]:
     """The plan kernel for ragged rows. It reads host lengths from pinned memory, over the bus."""
     rows, longest = 256, 8192
@@ -126,6 +157,7 @@ def start_up(device: Device) -> Iterator[Measurement]:
 
 GROUPS: dict[str, Callable[[Device], Iterator[Measurement]]] = {
     "host": host_time,
+    "eager": eager_time,
     "plan": plan_time,
     "workspace": workspace,
     "start-up": start_up,
