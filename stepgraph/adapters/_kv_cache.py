@@ -1,0 +1,100 @@
+"""Attention over a cache that may have no pages: [rows, slots, kv_heads, dim], used in place.
+
+A row could be one page, but decode compiles for each page size, and such a cache may have another
+length at every step. So it is viewed as pages of a few fixed sizes. Those views overlap unless the
+cache is dense, which tracing cannot follow, so they are made inside an operator.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import stepgraph as sg
+from stepgraph.adapters import _ops
+from stepgraph.adapters._decode import decode
+from stepgraph.kernels.geometry import MAX_QUERY_TOKENS
+from stepgraph.runtime.memory import ceil_div
+
+_PAGE_SIZES = 256, 16, 1
+
+
+def _page_steps(cache: Tensor, size: int) -> tuple[int, int, int]:
+    """A stride that reaches the start of every page, and how many of it span a row and a page."""
+    row = cache.stride(0) if cache.shape[0] > 1 else 0
+    page = cache.stride(1) * size if cache.shape[1] > size else 0
+    stride = math.gcd(row, page) or cache.stride(1) * size or 1
+    return stride, row // stride, page // stride
+
+
+def _as_pages(cache: Tensor, size: int) -> Tensor:
+    stride, row, page = _page_steps(cache, size)
+    count = (cache.shape[0] - 1) * row + (cache.shape[1] // size - 1) * page + 1
+    return cache.as_strided((count, size, *cache.shape[2:]), (stride, *cache.stride()[1:]))
+
+
+def _paged(
+    k: Tensor, v: Tensor, batch: int, rows: Tensor | None, slots: Tensor | None, size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the cache as pages of `size` tokens, and their table."""
+    steps = _page_steps(k, size)[1:]
+    if steps != _page_steps(v, size)[1:] or not k.numel():
+        if slots is not None:
+            raise ValueError(
+                "to skip padding, the caches of keys and values must have proportional strides, "
+                f"got {k.stride()} and {v.stride()}"
+            )
+        return k, v, (torch.arange(batch, device=k.device) if rows is None else rows)[:, None]
+    (row, page), columns = steps, k.shape[1] // size
+    in_order = (page == 1 or columns == 1) and (row == columns or batch == 1)
+    if rows is None and slots is None and in_order:
+        table = torch.arange(batch * columns, device=k.device).view(batch, columns)
+    else:
+        rows = torch.arange(batch, device=k.device) if rows is None else rows.long()
+        slots = torch.arange(columns, device=k.device) if slots is None else slots
+        # With one row the step is 0, but any other row must still lie outside the pages.
+        row = row if k.shape[0] > 1 else columns * max(page, 1)
+        table = torch.add(slots if page == 1 else slots * page, rows[:, None], alpha=row)
+    return _as_pages(k, size), _as_pages(v, size), table
+
+
+def _attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    block_table: Tensor | None,
+    rows: Tensor | None,
+    slots: Tensor | None,
+    causal: bool,
+    parts: int,
+    **options: Any,
+) -> Any:
+    """Without `block_table`, token t of row b is at `[rows[b], slots[b, t]]`, by default `[b, t]`.
+
+    `parts` is the most that a row is cut into, or 0 to leave that to the plan.
+    """
+    tokens = q.shape[1]
+    room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    if block_table is None:
+        size = next(n for n in _PAGE_SIZES if room % n == 0) if slots is None else 1
+        k_cache, v_cache, block_table = _paged(k_cache, v_cache, q.shape[0], rows, slots, size)
+    step = q, k_cache, v_cache, block_table, lengths
+    if tokens == 1 or (causal and 1 < tokens <= MAX_QUERY_TOKENS and tokens < room):
+        partition = ceil_div(room, parts) if parts else None
+        return decode(*step, partition_tokens=partition, **options)
+    if parts > 1:
+        raise ValueError(
+            f"num_splits must be 0 or 1 unless the call is a causal decode of up to "
+            f"{MAX_QUERY_TOKENS} tokens, got {parts}"
+        )
+    return sg.prefill(*step, causal=causal, return_lse=True, **options)
+
+
+KV_CACHE = _ops.define_pair(
+    "kv_cache",
+    "Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? block_table, Tensor? rows, "
+    f"Tensor? slots, bool causal, int parts, {_ops.SCORES}",
+    _attend,
+)

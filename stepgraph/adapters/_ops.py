@@ -1,0 +1,163 @@
+"""The operators of `torch.ops.stepgraph`, with their shapes for tracing and their gradients.
+
+An operator that writes to an argument cannot have a gradient. So attention that can store new
+tokens comes twice: as it is, and with `_append`, which takes `new_k` and `new_v` last.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import stepgraph as sg
+from stepgraph.adapters._decode import decode
+from stepgraph.graphs.checks import checked_number
+
+_PAGES = "Tensor q, Tensor k_pages, Tensor v_pages"
+_STEP = "Tensor block_table, Tensor lengths"
+FP8 = "Tensor? k_scale, Tensor? v_scale, str? kv_dtype"
+_GRADIENTS = "(Tensor, Tensor, Tensor, Tensor)"
+SCORES = "float? scale, SymInt? window, float? soft_cap, Tensor? sinks, Tensor? alibi_slopes"
+
+
+def _names(parameters: str) -> list[str]:
+    return [each.split()[1] for each in parameters.split(", ")]
+
+
+def define(
+    name: str,
+    parameters: str,
+    returns: str,
+    function: Callable[..., Any],
+    shapes: Callable[..., Any] = lambda *_: None,
+    written: tuple[str, ...] = (),
+) -> Any:
+    """An operator that hands its `parameters`, in schema syntax, to `function` by name."""
+    names = _names(parameters)
+    for index, each in enumerate(written):
+        parameters = parameters.replace(f"Tensor {each}", f"Tensor(a{index}!) {each}")
+
+    def run(*arguments: Any) -> Any:
+        return function(**dict(zip(names, arguments, strict=True)))
+
+    schema = f"({parameters}) -> {returns}"
+    operator = torch.library.custom_op(
+        f"stepgraph::{name}", run, mutates_args=written, schema=schema
+    )
+    operator.register_fake(shapes)
+    return operator
+
+
+def _scale(value: Tensor | float | None, name: str, pages: Tensor) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not torch.compiler.is_compiling():  # else the number may be a symbol
+        checked_number(value, name, positive=True)
+    return torch.full((), value, dtype=torch.float32, device=pages.device)
+
+
+def fp8_arguments(pages: Tensor, k_scale: Any, v_scale: Any, kv_dtype: Any) -> tuple[Any, ...]:
+    """The last three arguments of an operator on pages, which takes scales as tensors only."""
+    scales = _scale(k_scale, "k_scale", pages), _scale(v_scale, "v_scale", pages)
+    return *scales, None if kv_dtype is None else str(kv_dtype)
+
+
+def _result_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    value_dim = v.shape[2 if k.ndim == 5 else -1]
+    return q.new_empty((*q.shape[:-1], value_dim)), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+def _attention(
+    name: str, parameters: str, function: Callable[..., Any], written: tuple[str, ...] = ()
+) -> Any:
+    return define(name, parameters, "(Tensor, Tensor)", function, _result_shapes, written)
+
+
+def define_pair(name: str, parameters: str, function: Callable[..., Any]) -> tuple[Any, Any]:
+    """`name` and `name_append`, from the queries, the cache and more to `(out, lse)`."""
+    cache = tuple(_names(parameters)[1:3])
+    storing = f"{parameters}, Tensor new_k, Tensor new_v"
+    plain = _attention(name, parameters, function)
+    return plain, _attention(f"{name}_append", storing, function, cache)
+
+
+def call_pair(pair: tuple[Any, Any], arguments: tuple[Any, ...], new_k: Any, new_v: Any) -> Any:
+    if new_k is None and new_v is None:
+        return pair[0](*arguments)
+    if new_k is None or new_v is None:
+        raise ValueError("new_k and new_v must be given together")
+    return pair[1](*arguments, new_k, new_v)
+
+
+def _add_gradient(
+    forward: Any, name: str, parameters: str, function: Callable[..., Any], fp8: bool = False
+) -> None:
+    """`parameters` are the forward operator's, up to those for FP8 if it has them."""
+    names = _names(parameters)
+    sinks_at, slopes_at = names.index("sinks"), names.index("alibi_slopes")
+
+    def run(**arguments: Any) -> tuple[Tensor, ...]:
+        if arguments["d_out"].stride(-1) != 1:  # a sum's gradient is one element, broadcast
+            arguments["d_out"] = arguments["d_out"].contiguous()
+        found: tuple[Tensor, ...] = function(**arguments)
+        return found if len(found) == 4 else (*found, found[0].new_empty(0))  # no sinks
+
+    def shapes(d_out: Tensor, out: Tensor, lse: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+        sinks = inputs[sinks_at]
+        d_sinks = out.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
+        return *(each.new_empty(each.shape) for each in inputs[:3]), d_sinks
+
+    schema = f"Tensor d_out, Tensor out, Tensor lse, {parameters}"
+    gradients = define(f"{name}_backward", schema, _GRADIENTS, run, shapes)
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        if inputs[slopes_at] is not None and inputs[slopes_at].requires_grad:
+            raise ValueError("alibi_slopes requires a gradient, but none is computed for it")
+        ctx.mark_non_differentiable(output[1])
+        inputs = inputs[: len(names)]
+        ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
+        ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
+
+    def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        inputs = [c if t is None else t for t, c in zip(tensors, ctx.constants, strict=True)]
+        found: list[Tensor | None] = [None] * (len(names) + fp8 * len(_names(FP8)))
+        found[0], found[1], found[2], d_sinks = gradients(d_out, out, lse, *inputs)
+        found[sinks_at] = None if inputs[sinks_at] is None else d_sinks
+        return tuple(found)
+
+    forward.register_autograd(backward, setup_context=save)
+
+
+DECODE = define_pair(
+    "decode",
+    f"{_PAGES}, {_STEP}, Tensor? query_counts, Tensor? tree_mask, SymInt? partition_tokens, "
+    f"bool batch_invariant, {SCORES}, {FP8}",
+    decode,
+)
+
+_PREFILL = f"{_PAGES}, {_STEP}, Tensor? query_starts, bool causal, {SCORES}"
+PREFILL = define_pair("prefill", f"{_PREFILL}, {FP8}", partial(sg.prefill, return_lse=True))
+_add_gradient(PREFILL[0], "prefill", _PREFILL, sg.prefill_backward, fp8=True)
+
+_DENSE = f"Tensor q, Tensor k, Tensor v, bool causal, {SCORES}"
+DENSE = _attention("dense_attention", _DENSE, partial(sg.dense_attention, return_lse=True))
+_add_gradient(DENSE, "dense_attention", _DENSE, sg.dense_attention_backward)
+
+APPEND = define(
+    "append",
+    f"Tensor k_pages, Tensor v_pages, Tensor new_k, Tensor new_v, Tensor slots, {FP8}",
+    "()",
+    sg.append,
+    written=("k_pages", "v_pages"),
+)
+
+MERGE_STATES = define(
+    "merge_states",
+    "Tensor[] outs, Tensor[] lses",
+    "(Tensor, Tensor)",
+    sg.merge_states,
+    lambda outs, lses: (outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)),
+)

@@ -1,0 +1,255 @@
+"""A `transformers` cache in pages. The host keeps the books, and attention stores the tokens.
+
+The first layer of a forward pass starts a step: it grows the rows and makes their table. Nothing
+else in a one-token step depends on the host, so that pass can be recorded.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+import stepgraph as sg
+from stepgraph.adapters._masks import Mask
+from stepgraph.adapters._recorded_step import RecordedStep
+from stepgraph.kernels.geometry import checked_count
+from stepgraph.runtime.dtypes import HostArray
+from stepgraph.runtime.memory import ceil_div
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+class NewTokens:
+    """What `update` returns for keys and for values. It is no tensor, so that code which would
+    take the new tokens for the whole row fails.
+    """
+
+    def __init__(self, cache: "PagedCache", layer: int, k: Tensor, v: Tensor) -> None:
+        self._cache, self._layer = cache, layer
+        self._tokens = k.transpose(1, 2), v.transpose(1, 2)
+
+    def attend(self, q: Tensor, mask: Mask, scores: dict[str, Any]) -> Tensor:
+        return self._cache._attend(self._layer, q, *self._tokens, mask, scores)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"the model reads .{name} of its cached keys or values, but a PagedCache gives those "
+            'only to attn_implementation="stepgraph", and only as they were stored'
+        )
+
+
+class PagedCache(Cache):  # type: ignore[misc]
+    """Up to `max_batch` rows of up to `max_length` tokens, in `pages` pages a layer.
+
+    Padding takes no room, and beams share pages. By default there are pages for all rows to be
+    full. The memory is allocated by the first forward pass.
+    """
+
+    is_compileable = False
+    is_croppable = True
+
+    def __init__(
+        self,
+        config: Any,
+        max_batch: int,
+        max_length: int,
+        *,
+        page_size: int = 16,
+        pages: int | None = None,
+    ) -> None:
+        super().__init__(layers=[])
+        kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+        if others := sorted(set(kinds) - _LAYER_TYPES):
+            raise ValueError(f"config has layers of kind {others[0]}, which cannot be paged")
+        self._max_batch = checked_count(max_batch, "max_batch")
+        self._max_length = checked_count(max_length, "max_length")
+        columns = ceil_div(max_length, checked_count(page_size, "page_size"))
+        self._pool = sg.PagePool(max_batch * columns if pages is None else pages, page_size)
+        self._pages: dict[int, tuple[Tensor, Tensor]] = {}
+        self._attentions: dict[tuple[Any, ...], sg.DecodeAttention] = {}
+        self._names = itertools.count()
+        self._rows: list[int] = []  # the pool's sequences
+        self._real: HostArray = np.empty((0, 0), bool)  # [rows, positions]: all but the padding
+        self._step: tuple[HostArray, HostArray]  # its lengths and table
+        self._starts: HostArray  # for a step of several tokens: of each row's real ones
+        self._places: Tensor  # and where those are in the flattened batch
+        self._replaying = False  # then the step has been started, outside the forward pass
+        self._recorded: RecordedStep | None = None
+
+    def __len__(self) -> int:
+        return len(self._pages)
+
+    @property
+    def graph(self) -> sg.Graph | None:
+        """The recorded step, once there is one."""
+        return None if self._recorded is None else self._recorded.graph
+
+    @contextmanager
+    def replaying(self, model: Any) -> Iterator[None]:
+        """In a `with` block, `model`'s one-token steps on this cache replay one recording.
+
+        The first is recorded. It then serves every batch and length, also in later blocks.
+        """
+        if self._recorded is None or not self._recorded.fits(model):
+            self._recorded = RecordedStep(model, self._max_batch)
+        with self._recorded.installed(self):
+            yield
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[NewTokens, NewTokens]:
+        tokens = NewTokens(self, layer_idx, key_states, value_states)
+        return tokens, tokens
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(self._real.shape[1])
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return self._max_length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
+        """The mask need cover only the new tokens, since earlier padding was never stored."""
+        return query_length, self.get_seq_length()
+
+    def reset(self) -> None:
+        """Empties the cache for another batch. The memory and the recording stay."""
+        self._select([])
+        self._real = self._real[:, :0]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Drops the last `-tokens_to_remove` positions."""
+        if tokens_to_remove > 0:
+            raise ValueError(f"tokens_to_remove must be 0 or negative, got {tokens_to_remove}")
+        self._real = self._real[:, : max(0, self.get_seq_length() + int(tokens_to_remove))]
+        for row, length in zip(self._rows, self._real.sum(1), strict=True):
+            self._pool.truncate(row, length)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select(torch.arange(len(self._rows))[torch.as_tensor(indices).cpu()].tolist())
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self._rows)).repeat_interleave(repeats))
+
+    def _check_batch(self, rows: int) -> None:
+        if rows > self._max_batch:
+            raise ValueError(f"the batch has {rows} rows, but max_batch is {self._max_batch}")
+
+    def _select(self, indices: list[int]) -> None:
+        self._check_batch(len(indices))
+        rows = [next(self._names) for _ in indices]
+        for index, row in zip(indices, rows, strict=True):
+            self._pool.fork(self._rows[index], row)
+        for row in self._rows:
+            self._pool.free(row)
+        self._rows, self._real = rows, self._real[indices]
+
+    def _start(self, real: HostArray) -> None:
+        """Makes room for the real ones among a step's tokens. If it raises, no row has grown."""
+        self._check_batch(len(real))
+        if not self.get_seq_length():
+            self.reset()
+            self._rows, self._real = [next(self._names) for _ in real], real[:, :0]
+            for row in self._rows:
+                self._pool.add(row)
+        if len(real) != len(self._rows):
+            raise ValueError(
+                f"the batch has {len(real)} rows, but the cache holds {len(self._rows)}: "
+                "reset() it for another batch"
+            )
+        counts = real.sum(1)
+        self._grow(counts.tolist())
+        self._real = np.concatenate((self._real, real), 1)
+        lengths, table = self._pool.tables(self._rows)
+        self._step = lengths * (counts > 0), table
+        if real.shape[1] == 1:
+            for attention in self._attentions.values():
+                attention.update(*self._step)
+        else:
+            self._starts = np.concatenate(([0], counts.cumsum()))
+            self._places = torch.from_numpy(np.flatnonzero(real))
+
+    def _grow(self, counts: list[int]) -> None:
+        before = [self._pool.length(row) for row in self._rows]
+        longest = max(length + count for length, count in zip(before, counts, strict=True))
+        if longest > self._max_length:
+            raise ValueError(f"a row needs {longest} tokens, but max_length is {self._max_length}")
+        copies = []
+        try:
+            for row, count in zip(self._rows, counts, strict=True):
+                copies.append(self._pool.grow(row, count))
+        except sg.OutOfPages:
+            for row, length in zip(self._rows, before, strict=True):
+                self._pool.truncate(row, length)
+            raise
+        finally:
+            if any(source.size for source, _ in copies):
+                slots = [np.concatenate(each) for each in zip(*copies, strict=True)]
+                for pages in self._pages.values():
+                    sg.copy_slots(*pages, *slots)
+
+    @contextmanager
+    def _started(self, real: HostArray) -> Iterator[None]:
+        """Starts a step, which every forward pass in the `with` block then does."""
+        self._start(real)
+        self._replaying = True
+        try:
+            yield
+        finally:
+            self._replaying = False
+
+    def _attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scores: dict[str, Any]
+    ) -> Tensor:
+        if not mask.causal:
+            raise ValueError("a PagedCache is for causal attention")
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+            raise RuntimeError("a PagedCache gives no gradients: use it under torch.no_grad()")
+        if layer == 0 and not self._replaying:
+            if q.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a step on a PagedCache is recorded by its replaying(model)")
+            unpadded = np.ones(q.shape[:2], bool)
+            self._start(unpadded if mask.real is None else mask.real.cpu().numpy())
+        if layer not in self._pages:
+            size = self._pool.pages, self._pool.page_size
+            self._pages[layer] = k.new_empty(size + k.shape[2:]), v.new_empty(size + v.shape[2:])
+        pages = self._pages[layer]
+        if q.shape[1] == 1:
+            attention = self._attention_for(q, v, scores.pop("window"))
+            out: Tensor = attention(q, *pages, new_k=k, new_v=v, **scores)
+            return out
+        lengths, table = self._step
+        step, (batch, tokens) = (table, lengths, self._starts), q.shape[:2]
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        if len(self._places) == len(q):
+            out = sg.prefill(q, *pages, *step, new_k=k, new_v=v, **scores)
+        else:
+            real = self._places = self._places.to(q.device)
+            out = q.new_zeros((*q.shape[:2], v.shape[2]))
+            out[real] = sg.prefill(q[real], *pages, *step, new_k=k[real], new_v=v[real], **scores)
+        return out.unflatten(0, (batch, tokens))
+
+    def _attention_for(self, q: Tensor, v: Tensor, window: int | None) -> sg.DecodeAttention:
+        kind = q.shape[2:], v.shape[2:], q.dtype, q.device, window
+        if kind not in self._attentions:
+            self._attentions[kind] = sg.DecodeAttention(
+                query_heads=q.shape[2],
+                kv_heads=v.shape[2],
+                head_dim=q.shape[3],
+                value_dim=v.shape[3],
+                page_size=self._pool.page_size,
+                max_batch=self._max_batch,
+                max_length=self._max_length,
+                dtype=q.dtype,
+                device=q.device,
+                window=window,
+            )
+            self._attentions[kind].update(*self._step)
+        return self._attentions[kind]

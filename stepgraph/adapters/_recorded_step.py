@@ -1,0 +1,114 @@
+"""A `transformers` model's one-token forward pass on a `PagedCache`, recorded once."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import stepgraph as sg
+
+_CACHE_NAMES = "past_key_values", "cache"  # later releases take the second
+_UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "return_dict"}
+_EXTRA_OUTPUTS = "output_hidden_states", "output_attentions", "output_router_logits"
+
+
+def _weights(model: Any) -> list[Tensor]:
+    return list(itertools.chain(model.parameters(), model.buffers()))
+
+
+class RecordedStep:
+    """It always runs `rows` rows. Those beyond the batch are empty, and give no logits."""
+
+    def __init__(self, model: Any, rows: int) -> None:
+        if model.get_output_embeddings() is None or model.config.is_encoder_decoder:
+            raise ValueError(f"model must be a causal language model, got {type(model).__name__}")
+        self.graph: sg.Graph | None = None
+        self._model = weakref.ref(model)
+        self._storages = [each.untyped_storage() for each in _weights(model)]
+        self._addresses = [each.data_ptr() for each in _weights(model)]
+        with torch.inference_mode(False):  # so that they can be written in any mode
+            inputs = torch.zeros((2, rows, 1), dtype=torch.long, device=model.device)
+            self._tokens, self._positions = inputs[0], inputs[1]
+        self._result: dict[str, Any] = {}  # the recorded pass's logits, and its output's form
+
+    def fits(self, model: Any) -> bool:
+        """A recording sees new values of the weights, but not weights that have moved."""
+        addresses = [each.data_ptr() for each in _weights(model)]
+        return self._model() is model and addresses == self._addresses
+
+    @contextmanager
+    def installed(self, cache: Any) -> Iterator[None]:
+        model: Any = self._model()
+        forward, patched = model.forward, "forward" in vars(model)
+
+        @functools.wraps(forward)  # `generate` reads the signature
+        def replacement(*arguments: Any, **keywords: Any) -> Any:
+            given = dict(keywords)
+            tokens = arguments[0] if len(arguments) == 1 else given.pop("input_ids", None)
+            name = next((each for each in _CACHE_NAMES if given.get(each) is cache), None)
+            if name is None or len(arguments) > 1 or not _is_plain_step(model, tokens, given, name):
+                return forward(*arguments, **keywords)
+            return self._step(forward, cache, name, tokens, given)
+
+        model.forward = replacement
+        try:
+            yield
+        finally:
+            if patched:
+                model.forward = forward
+            else:
+                del model.forward
+
+    def _step(
+        self, forward: Any, cache: Any, name: str, tokens: Tensor, given: dict[str, Any]
+    ) -> Any:
+        rows, seen = len(tokens), cache.get_seq_length()
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        if mask is not None and mask.shape != (rows, seen + 1):
+            raise ValueError(
+                f"attention_mask must have shape {(rows, seen + 1)}, got {tuple(mask.shape)}"
+            )
+        real = np.ones((rows, 1), bool) if mask is None else mask[:, -1:].bool().cpu().numpy()
+        with cache._started(real):
+            self._tokens[:rows] = tokens
+            self._positions[:rows] = seen if positions is None else positions
+            if self.graph is None:
+                self.graph = self._record(forward, weakref.ref(cache), name)
+            self.graph.replay()
+        logits = self._result["logits"][:rows].clone()
+        return self._result["type"](logits=logits, **dict.fromkeys(self._result["others"], cache))
+
+    def _record(self, forward: Any, cache: Any, name: str) -> sg.Graph:
+        inputs = {"input_ids": self._tokens, "position_ids": self._positions}
+        result = self._result
+
+        def run() -> None:
+            output = forward(**inputs, **{name: cache()}, use_cache=True, return_dict=True)
+            others = [key for key in output if key != "logits"]
+            result.update(logits=output.logits, type=type(output), others=others)
+
+        # Libraries start on first use, which cannot be recorded. Doing a step twice is harmless.
+        run()
+        with sg.record(self._tokens.device) as graph:
+            sg.call(run)
+        return graph
+
+
+def _is_plain_step(model: Any, tokens: Any, given: dict[str, Any], cache_name: str) -> bool:
+    """Whether a call asks for the logits of one more token a row, and for nothing else."""
+    if tokens is None or tokens.shape[1:] != (1,) or torch.is_grad_enabled() or model.training:
+        return False
+    if not all(given.get(name) in (None, True) for name in ("use_cache", "return_dict")):
+        return False
+    kept, mask = given.get("logits_to_keep", 0), given.get("attention_mask")
+    if not isinstance(kept, int) or not (mask is None or getattr(mask, "ndim", 0) == 2):
+        return False
+    others = [value for name, value in given.items() if name not in {*_UNDERSTOOD, cache_name}]
+    others += [getattr(model.config, name, None) for name in _EXTRA_OUTPUTS]
+    return all(value is None or value is False for value in others)

@@ -1,0 +1,255 @@
+"""FlashAttention-2's three attention functions, with its arguments and result layouts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from stepgraph.adapters import _ops, pytorch
+from stepgraph.adapters._kv_cache import KV_CACHE
+
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+
+
+def _check_axes(form: str, **arrays: Tensor) -> None:
+    for name, array in arrays.items():
+        if array.ndim != form.count(",") + 1:
+            raise ValueError(f"{name} must have shape [{form}], got {tuple(array.shape)}")
+
+
+def _check_dropout(dropout_p: float) -> None:
+    if dropout_p:
+        raise ValueError(f"dropout_p must be 0, since there is no dropout, got {dropout_p}")
+
+
+def _is_causal(causal: bool, window_size: tuple[int, int], queries: int) -> bool:
+    """A right window of 0 is the causal mask, and one that reaches the last key is none."""
+    right = window_size[1]
+    if not causal and 0 < right < queries - 1:
+        raise ValueError(
+            f"window_size can limit the right side only to 0 or not at all (-1), got {window_size}"
+        )
+    return bool(causal or right == 0)
+
+
+def _scores(
+    q: Tensor, scale: float | None, window_size: tuple[int, int], softcap: float, slopes: Any
+) -> dict[str, Any]:
+    """Our keywords, in the order of `_ops.SCORES`."""
+    if slopes is not None and slopes.ndim == 2:
+        if slopes.shape[0] != 1 and slopes.stride(0):
+            raise ValueError(
+                "alibi_slopes must be the same for every row: pass shape [heads], "
+                f"got {tuple(slopes.shape)}"
+            )
+        slopes = slopes[0]
+    return {
+        "scale": q.shape[-1] ** -0.5 if scale is None else scale,
+        "window": None if window_size[0] < 0 else window_size[0] + 1,
+        "soft_cap": None if softcap <= 0 else softcap,
+        "sinks": None,
+        "alibi_slopes": slopes,
+    }
+
+
+def _widened(*arrays: Tensor) -> list[Tensor]:
+    """Heads padded with zeros to a multiple of 8."""
+    return [pad(x, (0, -x.shape[-1] % 8)) if x.shape[-1] % 8 else x for x in arrays]
+
+
+def _heads_first(lse: Tensor) -> Tensor:
+    return lse.transpose(-1, -2).contiguous()
+
+
+def _results(out: Tensor, lse: Tensor, v: Tensor, return_attn_probs: bool) -> Any:
+    out = out if out.shape[-1] == v.shape[-1] else out[..., : v.shape[-1]]
+    # Without dropout, FlashAttention too returns no probabilities.
+    return (out, _heads_first(lse), out.new_empty(0)) if return_attn_probs else out
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over [batch, tokens, heads, dim], with gradients. It is always deterministic."""
+    _check_axes("batch, tokens, heads, dim", q=q, k=k, v=v)
+    _check_dropout(dropout_p)
+    causal = _is_causal(causal, window_size, q.shape[1])
+    scores = _scores(q, softmax_scale, window_size, softcap, alibi_slopes)
+    queries, keys, values = _widened(q, k, v)
+    out, lse = pytorch.dense_attention(queries, keys, values, causal, return_lse=True, **scores)
+    return _results(out, lse, v, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention over rows laid end to end, with gradients. With a table, `k` and `v` are pages."""
+    _check_axes("tokens, heads, dim", q=q)
+    _check_axes(f"{'tokens' if block_table is None else 'pages, page_size'}, heads, dim", k=k, v=v)
+    if cu_seqlens_q.ndim != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape:
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must both have shape [batch + 1], got "
+            f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
+        )
+    _check_dropout(dropout_p)
+    learning = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
+    if deterministic and learning and block_table is not None:
+        raise ValueError(
+            "deterministic=True cannot go with gradients for the pages of a block_table: those "
+            "of a page that rows share are summed in no fixed order"
+        )
+    causal = _is_causal(causal, window_size, max_seqlen_q)
+    scores = _scores(q, softmax_scale, window_size, softcap, alibi_slopes)
+    queries, keys, values = _widened(q, k, v)
+    if block_table is None:  # each token is a page
+        offsets = torch.arange(max(max_seqlen_k, 1), dtype=torch.int32, device=cu_seqlens_k.device)
+        keys, values = keys[:, None], values[:, None]
+        block_table = cu_seqlens_k[:-1, None] + offsets
+    step = block_table, cu_seqlens_k[1:] - cu_seqlens_k[:-1], cu_seqlens_q, causal
+    out, lse = pytorch.prefill(queries, keys, values, *step, return_lse=True, **scores)
+    return _results(out, lse, v, return_attn_probs)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    # The step itself reports a length that is out of range.
+    positions = positions.clamp(0, cos.shape[0] - 1)
+    cos, sin = cos[positions][:, :, None].float(), sin[positions][:, :, None].float()
+    half = cos.shape[-1]
+    axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
+    first, second = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
+    turned = torch.stack((first * cos - second * sin, first * sin + second * cos), axis)
+    return torch.cat((turned.flatten(-2).to(x.dtype), x[..., 2 * half :]), -1)
+
+
+def _check_rotary(cos: Any, sin: Any, k: Tensor | None, room: int) -> None:
+    if cos is None or sin is None or k is None:
+        raise ValueError("rotary_cos and rotary_sin must be given together, and with k and v")
+    if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > k.shape[-1]:
+        raise ValueError(
+            f"rotary_cos and rotary_sin must both have shape [positions, up to {k.shape[-1] // 2}]"
+            f", got {tuple(cos.shape)} and {tuple(sin.shape)}"
+        )
+    if cos.shape[0] < room:
+        raise ValueError(f"rotary_cos has {cos.shape[0]} positions, but a row holds {room} tokens")
+
+
+def _check_rows(batch: int, **arrays: Tensor | None) -> None:
+    for name, array in arrays.items():
+        if array is not None and array.shape != (batch,):
+            raise ValueError(f"{name} must have shape ({batch},), got {tuple(array.shape)}")
+
+
+def _store(
+    cache: tuple[Tensor, Tensor], k: Tensor, v: Tensor, table: Tensor, positions: Tensor
+) -> None:
+    """Stores tokens that are not the queries' own. A row that lacks the room stores nothing."""
+    size = cache[0].shape[1]
+    fits = (positions[:, :1] >= 0) & (positions[:, -1:] < size * table.shape[1])
+    pages = table.gather(1, (positions // size).clamp(0, table.shape[1] - 1)).long()
+    slots = torch.where(fits, pages * size + positions % size, -1)
+    pytorch.append(*cache, k.flatten(0, 1), v.flatten(0, 1), slots.flatten())
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Stores `k` and `v` after the first `cache_seqlens` tokens of each row, and attends."""
+    _check_axes("batch, tokens, heads, dim", q=q)
+    _check_axes("rows or pages, tokens, heads, dim", k_cache=k_cache, v_cache=v_cache)
+    (batch, tokens), room = q.shape[:2], k_cache.shape[1]
+    if block_table is not None:
+        _check_axes("batch, columns", block_table=block_table)
+        if cache_batch_idx is not None or cache_leftpad is not None:
+            raise ValueError("cache_batch_idx and cache_leftpad cannot go with block_table")
+        room = room * block_table.shape[1]
+    elif cache_batch_idx is None and k_cache.shape[0] < batch:
+        raise ValueError(f"k_cache has {k_cache.shape[0]} rows, but q has {batch}")
+    if v_cache.shape[:3] != k_cache.shape[:3]:
+        raise ValueError(f"v_cache {tuple(v_cache.shape)} differs from {tuple(k_cache.shape)}")
+    if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
+        raise ValueError("k and v must be given together, and with cache_seqlens")
+    if num_splits < 0:
+        raise ValueError(f"num_splits must not be negative, got {num_splits}")
+    ends: Any = room if cache_seqlens is None else cache_seqlens
+    if not isinstance(ends, Tensor):
+        ends = torch.full((batch,), ends, dtype=torch.int32, device=q.device)
+    _check_rows(
+        batch, cache_seqlens=ends, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad
+    )
+    moving = causal or window_size[0] >= 0 or window_size[1] >= 0
+    causal = _is_causal(causal, window_size, tokens)
+    scores = _scores(q, softmax_scale, window_size, softcap, alibi_slopes)
+
+    def positions(count: int) -> Tensor:
+        return ends[:, None] + torch.arange(count, device=q.device)
+
+    if rotary_cos is not None or rotary_sin is not None:
+        _check_rotary(rotary_cos, rotary_sin, k, room)
+    if k is not None and v is not None:
+        _check_axes("batch, tokens, heads, dim", k=k, v=v)
+        count = k.shape[1]
+        if rotary_cos is not None and rotary_sin is not None:
+            # With no mask of any kind, all of a row's queries stand at its first new position.
+            turn = rotary_cos, rotary_sin
+            q = _rotated(q, *turn, positions(tokens if moving else 1), rotary_interleaved)
+            k = _rotated(k, *turn, positions(count), rotary_interleaved)
+        if count != tokens:
+            rows = cache_batch_idx
+            rows = torch.arange(batch, device=q.device) if rows is None else rows
+            table = rows[:, None] if block_table is None else block_table
+            if count:
+                _store((k_cache, v_cache), k, v, table, positions(count))
+            k = v = None
+        ends = ends + count
+    slots = None
+    if cache_leftpad is not None:
+        slots = cache_leftpad[:, None] + torch.arange(room, device=q.device)
+        # A row that would reach into its neighbour gets a length that the step reports.
+        ends = torch.where((ends <= room) & (cache_leftpad >= 0), ends - cache_leftpad, -1)
+    step = ends, block_table, cache_batch_idx, slots, causal, num_splits
+    out, lse = _ops.call_pair(KV_CACHE, (q, k_cache, v_cache, *step, *scores.values()), k, v)
+    return (out, _heads_first(lse)) if return_softmax_lse else out

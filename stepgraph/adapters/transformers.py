@@ -1,0 +1,105 @@
+"""`attn_implementation="stepgraph"` for Hugging Face models, and a paged cache for them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from stepgraph.adapters import pytorch
+from stepgraph.adapters._kv_cache import KV_CACHE
+from stepgraph.adapters._masks import Mask, make_mask
+from stepgraph.adapters._paged_cache import NewTokens, PagedCache
+
+__all__ = ["PagedCache", "register"]
+
+# A model hands on all of its own keywords. These are the ones that would change attention.
+_REFUSED = "position_bias", "head_mask", "indices", "block_indices", "cu_seq_lens_q"
+
+
+def register() -> None:
+    """Makes "stepgraph" a choice of `attn_implementation`."""
+    AttentionInterface.register("stepgraph", _attention)
+    AttentionMaskInterface.register("stepgraph", make_mask)
+
+
+def _checked_mask(module: Any, mask: Any, causal: bool | None, window: int | None) -> Mask:
+    if isinstance(mask, Mask):
+        return mask
+    if mask is not None:
+        raise ValueError(
+            'attn_implementation="stepgraph" cannot apply a mask that is already a matrix: '
+            "attention_mask must have shape [batch, tokens]"
+        )
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    if window is not None and not causal:
+        raise ValueError('attn_implementation="stepgraph" has no two-sided sliding_window')
+    return Mask(bool(causal), window)
+
+
+def _padded(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scores: dict[str, Any]) -> Tensor:
+    """Each key is a page, and the table leaves the padding out."""
+    assert mask.lengths is not None and mask.key_order is not None
+    rows = torch.arange(k.shape[0], device=q.device)[:, None]
+    table = mask.key_order.to(q.device) + k.shape[1] * rows
+    pages = k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]
+    step = table, mask.lengths.to(q.device), None, mask.causal
+    if mask.query_order is None:
+        return pytorch.prefill(q, *pages, *step, **scores)
+    order = mask.query_order.to(q.device)  # real queries must be the last of their row
+    out = pytorch.prefill(q[rows, order], *pages, *step, **scores)
+    return torch.empty_like(out).index_put_((rows, order), out)
+
+
+def _one_token(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scores: dict[str, Any]) -> Tensor:
+    slots = None
+    if mask.lengths is None or mask.key_order is None:
+        lengths = torch.full((q.shape[0],), k.shape[1], device=q.device)
+    else:
+        lengths, slots = mask.lengths.to(q.device), mask.key_order.to(q.device)
+        if k.stride() != v.stride():  # one table must serve both
+            k, v = k.contiguous(), v.contiguous()
+    return KV_CACHE[0](q, k, v, lengths, None, None, slots, True, 0, *scores.values(), None)[0]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Any,
+    value: Any,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim]."""
+    refused = [name for name in _REFUSED if others.get(name) is not None]
+    refused += ["dropout"] * bool(dropout)
+    refused += ["output_attentions"] * bool(others.get("output_attentions"))
+    if refused:
+        raise ValueError(f'attn_implementation="stepgraph" does not support {refused[0]}')
+    mask = _checked_mask(module, attention_mask, is_causal, sliding_window)
+    sinks = s_aux if sinks is None else sinks
+    scores: dict[str, Any] = {
+        "scale": scaling,
+        "window": mask.window,
+        "soft_cap": softcap,
+        "sinks": sinks,
+    }
+    q = query.transpose(1, 2)
+    if isinstance(key, NewTokens):
+        return key.attend(q, mask, scores), None
+    k, v = key.transpose(1, 2), value.transpose(1, 2)
+    if torch.is_autocast_enabled(q.device.type):  # rotary embedding has promoted some to float32
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    learning = any(x is not None and x.requires_grad for x in (q, k, v, sinks))
+    if q.shape[1] == 1 and not (learning and torch.is_grad_enabled()):
+        return _one_token(q, k, v, mask, scores), None
+    if mask.lengths is None:
+        return pytorch.dense_attention(q, k, v, mask.causal, **scores), None
+    return _padded(q, k, v, mask, scores), None

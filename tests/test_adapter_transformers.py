@@ -1,0 +1,263 @@
+"""Hugging Face models through stepgraph, against the library's own attention."""
+
+import contextlib
+import copy
+
+import pytest
+from problems import raises_naming
+from tensors import DIM, HEADS, KV_HEADS, assert_close, seeded, torch  # noqa: F401
+
+transformers = pytest.importorskip("transformers")
+
+import stepgraph as sg  # noqa: E402
+from stepgraph.adapters.transformers import PagedCache, register  # noqa: E402
+
+register()
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # for `cache`
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {},
+    "qwen3": {},
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
+    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+}
+CACHES = "dynamic", "static", "paged", "replayed"
+PADDING = [0, 13, 20]
+
+
+def small_model(family, device="cpu", **changes):
+    sizes = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": DIM}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes | heads | tokens | FAMILIES[family] | changes, initializer_range=0.1
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        if name.endswith("sinks"):
+            torch.nn.init.normal_(weight, 2.0)
+    return model.to(device).eval()
+
+
+def ours(model):
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("stepgraph")
+    return model
+
+
+def prompts(device="cpu", padding=PADDING, tokens=21):
+    mask = torch.arange(tokens) >= torch.tensor(padding)[:, None]
+    ids = torch.randint(2, 96, mask.shape) * mask
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+@contextlib.contextmanager
+def cached(model, kind, max_batch=4, max_length=64):
+    """The keywords for `generate`."""
+    cache = PagedCache(model.config, max_batch, max_length)
+    with cache.replaying(model) if kind == "replayed" else contextlib.nullcontext():
+        if kind == "static":
+            yield {"cache_implementation": "static", "disable_compile": True}
+        else:
+            yield {} if kind == "dynamic" else {"past_key_values": cache}
+    assert (cache.graph is not None) == (kind == "replayed")
+
+
+def logits(model, inputs, following, kind="dynamic"):
+    """[batch, steps, vocabulary] from `generate`, which is made to pick `following`."""
+    start = inputs["input_ids"].shape[1]
+    with cached(model, kind) as keywords:
+        found = model.generate(
+            **inputs,
+            **keywords,
+            max_new_tokens=following.shape[1],
+            prefix_allowed_tokens_fn=lambda row, ids: [int(following[row, len(ids) - start])],
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+    return torch.stack(found.logits, 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_logits_with_every_cache(family):
+    model, inputs, following = small_model(family), prompts(), torch.randint(2, 96, (3, 10))
+    expected = logits(model, inputs, following)
+    for kind in CACHES:
+        assert_close(logits(ours(model), inputs, following, kind), expected, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_logits_are_as_close_as_the_librarys(family):
+    """The errors are two samples of nearly the same rounding, so they differ by a few percent."""
+    model, following = small_model(family, "cuda").bfloat16(), torch.randint(2, 96, (4, 24))
+    inputs = prompts("cuda", [0, 0, 13, 39], 40)
+    exact = logits(copy.deepcopy(model).float(), inputs, following)
+
+    def error(model, kind="dynamic"):
+        return float((logits(model, inputs, following, kind) - exact).norm() / exact.norm())
+
+    if family in ("llama", "qwen3"):  # sdpa has no soft cap or sinks
+        model.set_attn_implementation("sdpa")
+    theirs, errors = error(model), {kind: error(ours(model), kind) for kind in CACHES}
+    print(family, model.config._attn_implementation, theirs, errors)
+    assert max(errors.values()) <= 1.05 * theirs
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+    return tokenizer, model
+
+
+@pytest.mark.parametrize(
+    ("texts", "kind"),
+    [
+        (["The three largest cities of France are"], "replayed"),
+        (["Once upon a time", "def fibonacci(n):\n    # Returns the nth number\n"], "dynamic"),
+    ],
+    ids=["alone", "padded"],
+)
+def test_a_pretrained_model_generates_the_same_tokens(smol, texts, kind):
+    tokenizer, model = smol
+    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    greedy = {"do_sample": False, "min_new_tokens": 32, "max_new_tokens": 32}
+    model.set_attn_implementation("sdpa")
+    expected = model.generate(**inputs, **greedy)
+    model.set_attn_implementation("stepgraph")
+    with cached(model, kind, max_batch=1) as keywords:
+        assert torch.equal(model.generate(**inputs, **greedy, **keywords), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_training(family, padding):
+    model, inputs = small_model(family), prompts(padding=[0, 0] if padding == "none" else [0, 9])
+    if padding == "right":
+        inputs = {name: x.flip(1) for name, x in inputs.items()}
+    gradients = []
+    for each in ours(model), model:
+        found = each.train()(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()]
+        found.square().mean().backward()
+        gradients.append([weight.grad.flatten() for weight in each.parameters()])
+    for found, expected in zip(*gradients, strict=True):
+        assert_close(found, expected, 1e-4)
+
+
+def test_an_encoder_with_padding():
+    config = transformers.BertConfig(
+        vocab_size=96, hidden_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    model, inputs = transformers.BertModel(config).eval(), prompts()
+    real = inputs["attention_mask"].bool()
+    assert_close(ours(model)(**inputs)[0][real], model(**inputs)[0][real], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "replayed"])
+def test_a_second_turn_leaves_padding_inside_the_rows(kind):
+    model, first, second = small_model("llama"), prompts(), prompts(padding=[4, 0, 2], tokens=5)
+    attending = ours(model)
+    with cached(attending, kind) as keywords:
+        keywords = keywords or {"past_key_values": transformers.DynamicCache(config=model.config)}
+        ids = attending.generate(**first, **keywords, max_new_tokens=3)
+        masks = first["attention_mask"], torch.ones(3, 3).long(), second["attention_mask"]
+        ids, mask = torch.cat((ids, second["input_ids"]), 1), torch.cat(masks, 1)
+        found = attending.generate(ids, attention_mask=mask, **keywords, max_new_tokens=6)
+    assert torch.equal(found, model.generate(ids, attention_mask=mask, max_new_tokens=6))
+
+
+def test_beams_share_pages():
+    model, inputs = small_model("llama"), prompts(padding=[0, 7])
+    attending, options = ours(model), {"num_beams": 2, "max_new_tokens": 14}
+    with cached(attending, "replayed") as keywords:
+        found = attending.generate(**inputs, **options, **keywords)
+    assert torch.equal(found, model.generate(**inputs, **options))
+
+
+def test_drafts_are_cropped():
+    model, ids = small_model("llama"), torch.tensor([[5, 6, 7, 8, 9] * 4])
+    attending, cache = ours(model), PagedCache(model.config, 1, 64)
+    options = {"max_new_tokens": 12, "prompt_lookup_num_tokens": 3}
+    found = attending.generate(ids, past_key_values=cache, **options)
+    assert torch.equal(found, model.generate(ids, max_new_tokens=12))
+
+
+def test_one_recording_serves_other_batches_until_the_weights_move(device):
+    model = ours(small_model("gemma2", device)).bfloat16()
+    cache, graphs = PagedCache(model.config, 3, 64), []
+    for padding, tokens in (PADDING, 21), ([0], 1), ([3, 0], 40), ([0], 5):
+        if tokens == 5:
+            model.lm_head.weight.data = -model.lm_head.weight.data
+        inputs = prompts(device, padding, tokens)
+        following = torch.randint(2, 96, (len(padding), 1), device=device)
+        cache.reset()
+        with cache.replaying(model), torch.inference_mode(tokens == 21), torch.no_grad():
+            model(**inputs, past_key_values=cache)
+            found = model(following, past_key_values=cache).logits
+        graphs.append(cache.graph)
+        whole = torch.cat((inputs["input_ids"], following), 1)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+        assert_close(found, model(whole, attention_mask=mask).logits[:, -1:], 5e-2)
+    assert graphs[0] is graphs[1] is graphs[2] is not graphs[3]
+    assert "forward" not in vars(model)
+
+
+@torch.no_grad()
+def test_a_call_that_wants_more_than_logits_is_not_replayed():
+    model = ours(small_model("llama"))
+    cache = PagedCache(model.config, 1, 8)
+    with cache.replaying(model):
+        found = model(torch.tensor([[3]]), past_key_values=cache, output_hidden_states=True)
+    assert len(found.hidden_states) == 3
+    assert cache.graph is None
+
+
+@torch.no_grad()
+def test_a_full_cache_raises_and_stays_usable():
+    model, ids = ours(small_model("llama")), torch.randint(2, 96, (3, 40))
+    cache = PagedCache(model.config, 2, 33, pages=3)
+    with raises_naming("max_batch"):
+        model(ids, past_key_values=cache)
+    model(ids[:2, :15], past_key_values=cache)
+    with raises_naming("max_length"):
+        model(ids[:2, 15:], past_key_values=cache)
+    with pytest.raises(sg.OutOfPages):
+        model(ids[:2, 15:20], past_key_values=cache)
+    with raises_naming("reset"):
+        model(ids[:1, 15:16], past_key_values=cache)
+    found = model(ids[:2, 15:16], past_key_values=cache).logits
+    assert_close(found, model(ids[:2, :16]).logits[:, -1:], 1e-4)
+
+
+def test_a_paged_cache_refuses_other_attention_and_gradients():
+    model, ids = small_model("llama"), torch.tensor([[3, 4]])
+    with pytest.raises(AttributeError, match="stepgraph"), torch.no_grad():
+        model(ids, past_key_values=PagedCache(model.config, 1, 8))
+    with pytest.raises(RuntimeError, match="no_grad"):
+        ours(model)(ids, past_key_values=PagedCache(model.config, 1, 8))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)},
+        {"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False},
+        {"output_attentions": True},
+        {"position_bias": torch.ones(1)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_what_cannot_be_honoured_raises(options):
+    with raises_naming(next(iter(options))):
+        ours(small_model("llama"))(torch.tensor([[3, 4, 5, 6]]), **options)
+
+
+def test_dropout_raises():
+    with raises_naming("dropout"):
+        ours(small_model("llama", attention_dropout=0.1)).train()(torch.tensor([[3, 4]]))

@@ -1,0 +1,244 @@
+"""Eager calls on PyTorch tensors reuse earlier checks and launches. That must never show."""
+
+import gc
+import threading
+import warnings
+import weakref
+
+import pytest
+from commands import output
+from problems import raises_naming
+from tensors import (
+    DIM,
+    HEADS,
+    KV_HEADS,
+    PAGE_SIZE,
+    Pages,
+    captured,
+    integers,
+    random,
+    seeded,  # noqa: F401
+    torch,
+)
+
+import stepgraph as sg
+from stepgraph.adapters import pytorch as ops
+from stepgraph.graphs import shortcuts
+
+
+class Calls:
+    def __init__(self, device, **keywords):
+        self.device, self.pages = device, Pages(device, 3)
+        shape = {"query_heads": HEADS, "kv_heads": KV_HEADS, "head_dim": DIM}
+        self.attention = sg.DecodeAttention(
+            **shape, page_size=PAGE_SIZE, max_batch=4, max_length=64, device=device, **keywords
+        )
+        self.attention.update([3, 64, 20], self.pages.table)
+        self.arguments = self.fresh()
+        self.verify()
+
+    def fresh(self):
+        pages, device = Pages(self.device, 3), self.device
+        new_k, new_v = random(device, 2, 3, KV_HEADS, DIM)
+        return {
+            "q": random(device, 3, HEADS, DIM),
+            "k_pages": pages.k,
+            "v_pages": pages.v,
+            "new_k": new_k,
+            "new_v": new_v,
+            "out": random(device, 3, HEADS, DIM),
+            "lse": torch.randn(3, HEADS, device=device),
+            "sinks": torch.nn.Parameter(torch.randn(HEADS, device=device)),
+        }
+
+    def verify(self, **changes):
+        """It writes all that the general path does, which stepgraph's own arrays take."""
+        given = self.arguments | changes
+        copies = {name: x.clone() for name, x in given.items() if torch.is_tensor(x)}
+        expected = self.attention(**given | {name: sg.asarray(x) for name, x in copies.items()})
+        out = self.attention(**given)
+        assert torch.equal(out, torch.from_dlpack(expected))
+        assert given["out"] is None or out is given["out"]
+        assert all(torch.equal(given[name], copy) for name, copy in copies.items())
+        return out
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    made, real = [], shortcuts._Prepared
+    monkeypatch.setattr(shortcuts, "_Prepared", lambda *a: made.append(None) or real(*a))
+    return made
+
+
+def test_other_tensors_of_one_form_are_prepared_once(device, preparations):
+    calls = Calls(device)
+    for _ in range(3):
+        calls.verify(**calls.fresh())
+    assert len(preparations) == 1
+
+
+def test_each_allocated_result_is_new(device):
+    calls = Calls(device)
+    first = calls.verify(out=None)
+    kept = first.clone()
+    calls.verify(out=None, q=-calls.arguments["q"])
+    assert torch.equal(first, kept)
+
+
+def test_arguments_that_shared_an_address_may_part(device):
+    calls = Calls(device)
+    new = calls.arguments["new_k"]
+    calls.verify(new_k=new, new_v=new, scale=0.1)
+    calls.verify(scale=0.1)
+
+
+def test_a_tensor_changed_in_place_is_read_again(device):
+    calls = Calls(device)
+    q = calls.arguments["q"]
+    q.data = random(device, 3, HEADS, DIM)
+    calls.verify()
+    q.as_strided_(q.shape, (DIM, 3 * DIM, 1))
+    calls.verify()
+    q.resize_(3, HEADS, 2 * DIM)
+    with raises_naming("q"):
+        calls.attention(**calls.arguments)
+
+
+def test_an_unaligned_tensor_of_the_same_form_takes_its_own_kernel(device):
+    calls = Calls(device)
+    expected = calls.verify().clone()
+    for name in "out", "k_pages":
+        like = calls.arguments[name]
+        shifted = like.new_empty(like.numel() + 1)[1:].view(like.shape).copy_(like)
+        torch.testing.assert_close(calls.attention(**calls.arguments | {name: shifted}), expected)
+
+
+def test_numbers_are_read_again_and_old_forms_are_dropped(device, preparations, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_MOST_FORMS", 2)
+    calls = Calls(device)
+    for scale in 0.1, 0.2, 0.2, 0.3, 0.1:
+        calls.verify(scale=scale)
+    assert len(preparations) == 5
+
+
+def nested(x):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.nested.as_nested_tensor(list(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("q", torch.Tensor.half),
+        ("q", torch._neg_view),
+        ("q", torch.Tensor.to_sparse),
+        ("q", nested),
+        ("q", lambda x: x.to("meta")),
+        ("new_k", lambda x: x[:2]),
+        ("new_v", lambda x: None),
+        ("out", lambda x: x[:1].expand_as(x)),
+        ("out", lambda x: 1.0),
+        ("scale", lambda x: True),
+        ("scale", lambda x: float("nan")),
+    ],
+)
+def test_a_good_call_does_not_excuse_a_bad_one(device, name, spoil):
+    calls = Calls(device)
+    calls.arguments["scale"] = 1
+    calls.verify()
+    for _ in range(2):
+        with raises_naming(name):
+            calls.attention(**calls.arguments | {name: spoil(calls.arguments[name])})
+    calls.verify()
+
+
+def test_no_tensor_is_kept_and_a_closed_object_refuses(device):
+    calls = Calls(device)
+    storage = weakref.ref(calls.arguments["q"].untyped_storage())
+    calls.arguments = calls.fresh()
+    gc.collect()
+    assert storage() is None
+    calls.attention.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        calls.attention(**calls.arguments)
+
+
+def test_a_recording_is_not_disturbed_by_eager_calls(device):
+    calls = Calls(device)
+    out = calls.arguments["out"]
+    expected = out.clone()
+    with sg.record(device) as graph:
+        calls.attention(**calls.arguments)
+    calls.verify(**calls.fresh())
+    out.zero_()
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
+def test_the_benchmark_measures_it(device):
+    assert output("bench", "step", "--device", device, "--only", "eager").count("eager:") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("explicit", [False, True])
+def test_it_follows_the_stream_of_each_call(explicit):
+    calls, side = Calls("cuda"), torch.cuda.Stream()
+    arguments = calls.arguments
+    expected, q = arguments["out"].clone(), arguments["q"].clone()
+    arguments["q"].zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(20_000_000)
+        arguments["q"].copy_(q)
+        if not explicit:
+            calls.attention(**arguments)
+    if explicit:
+        calls.attention(**arguments, stream=side)
+    torch.cuda.synchronize()
+    assert torch.equal(arguments["out"], expected)
+
+
+@pytest.mark.gpu
+def test_a_tensor_on_the_host_is_refused():
+    calls = Calls("cuda")
+    with raises_naming("new_k"):
+        calls.attention(**calls.arguments | {"new_k": calls.arguments["new_k"].cpu()})
+
+
+def operator_inputs():
+    pages = Pages("cuda", 3, columns=256)
+    step = pages.table, integers("cuda", [4096, 1, 999])
+    return random("cuda", 3, HEADS, DIM), pages.k, pages.v, *step
+
+
+@pytest.mark.gpu
+def test_the_decode_operator_on_two_threads_and_streams():
+    inputs, found = [operator_inputs() for _ in range(2)], {}
+    expected = [sg.decode(*each) for each in inputs]
+    torch.cuda.synchronize()
+
+    def work(index):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            found[index] = [ops.decode(*inputs[index]) for _ in range(200)]
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected[index]) for index in range(2) for out in found[index])
+
+
+@pytest.mark.gpu
+def test_captured_layers_of_the_decode_operator_share_their_scratch(monkeypatch):
+    inputs = operator_inputs()
+    expected = sg.decode(*inputs)
+    monkeypatch.delattr(sg.runtime.memory.Buffer, "_allocate")  # so none may be stepgraph's
+    graph, outs = captured(lambda: [ops.decode(*inputs) for _ in range(64)])
+    held = [
+        each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == graph.pool()
+    ]
+    assert 0 < sum(each["total_size"] for each in held) <= 22 << 20  # a small and a large segment
+    graph.replay()
+    assert all(torch.equal(out, expected) for out in outs)
