@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stepgraph.kernels.attend import MergeArguments, SplitArguments
+from stepgraph.kernels.model.product import ProductArguments
 from stepgraph.kernels.operands import KINDS, TYPE_NAMES
 from stepgraph.kernels.plan import PlanArguments
 from stepgraph.kernels.slots import CHUNK, SlotArguments
@@ -107,6 +108,8 @@ def _traffic(launch: Launch, plans: dict[int, _Plan]) -> Traffic | None:
         table = args.table
         copied = table.rows * table.width * (KINDS[table.whole.kind].itemsize + 4)
         return Traffic(lengths + copied + plans[args.plan.shares].table_bytes())
+    if isinstance(args, ProductArguments):
+        return Traffic(args.ending.features * args.depth_bytes, launch.programmatic)
     if isinstance(args, CopyArguments):
         unit = _ITEM_BYTES[launch.template.config["Unit"]]
         return Traffic(args.count * unit * (2 if args.source else 1))
