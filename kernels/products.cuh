@@ -55,7 +55,8 @@ class TensorCoreProducts : public Fragments<S> {
   }
 
   void score(const char* tile, typename F::Scores& scores) const {
-    typename F::Scores chains[2] = {};  // two, to halve the chain of dependent instructions
+    constexpr int kChains = S::kQueryTiles == 1 ? 2 : 1;  // two independent sums at the least
+    typename F::Scores chains[kChains] = {};
 #pragma unroll
     for (int pair = 0; pair < Keys::kPaddedChunks / 2; ++pair) {
       unsigned k[4];
@@ -69,14 +70,15 @@ class TensorCoreProducts : public Fragments<S> {
         for (int i = 0; i < 4; ++i) a[i] = kFp8 ? widen(k[2 * half + i % 2] >> 16 * (i / 2)) : k[i];
 #pragma unroll
         for (int n = 0; n < S::kQueryTiles; ++n) {
-          multiply_add<Operand>(chains[step % 2][n], a, queries[n][2 * step],
+          multiply_add<Operand>(chains[step % kChains][n], a, queries[n][2 * step],
                                 queries[n][2 * step + 1]);
         }
       }
     }
 #pragma unroll
     for (int i = 0; i < 4 * S::kQueryTiles; ++i) {
-      scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
+      scores[i / 4][i % 4] = chains[0][i / 4][i % 4];
+      if constexpr (kChains == 2) scores[i / 4][i % 4] += chains[1][i / 4][i % 4];
       if constexpr (!kSame<Operand, Query>) scores[i / 4][i % 4] *= undo[i / 4][i % 2];
     }
   }

@@ -45,6 +45,14 @@ void produce(const Problem& problem, ForwardShared<C>& shared) {
       const char* value_row = slot.in(problem.v_pages, work.kv_head);
       key += C::kStreamed;
       ahead = find_slot(problem, work.row, key, key < work.end);
+#ifdef PREFETCH
+      if (key_row) {
+        for (int i = 0; i < C::kHeadDim * sizeof(Stored); i += 128) {
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(key_row + i));
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(value_row + i));
+        }
+      }
+#endif
       shared.keys[keys.await_empty()].template load<Stored, C::kAligned>(key_row, problem.k_pages);
       keys.publish();
       shared.values[values.await_empty()].template load<Stored, C::kAligned>(value_row,
@@ -94,15 +102,20 @@ struct Running {
     });
   }
 
-  void weigh(float (&scores)[kScores]) {
-    float highest = max;
+  // Here and in `weigh`, the scores have yet to be multiplied by a positive `factor`.
+  void raise(float (&scores)[kScores], float factor) {
+    float highest = minus_infinity();
     each(scores, [&](float score, int) { highest = fmaxf(highest, score); });
     highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
     highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
+    highest = fmaxf(highest * factor, max);
     shrink = power_of_two(max - highest);
     max = highest;
+  }
+
+  void weigh(float (&scores)[kScores], float factor) {
     total *= shrink;
-    each(scores, [&](float& score, int) { total += score = power_of_two(score - max); });
+    each(scores, [&](float& score, int) { total += score = power_of_two(fmaf(score, factor, -max)); });
   }
 
   void finish(const ForwardArguments& args, const Work& work,
@@ -119,6 +132,30 @@ struct Running {
     write_row<typename C::Query, C::kValueDim>(results, out, sums, kHalf, state.value.x);
   }
 };
+
+// Turns a tile's products into weights. In the usual tile the scale costs nothing, since it joins
+// the subtraction of the maximum.
+template <class C>
+void weigh(const ScoreRule<C>& rule, int first, Running<C, 0>& upper, Running<C, 1>& lower,
+           float (&scores)[C::kStreamed / 2]) {
+  constexpr bool kLinear = !C::kSoftCap && !C::kAlibi;
+  float factor = kLinear ? rule.apply(1, 0, 0) : 1;
+  const bool usual =
+      __all_sync(kAllLanes, factor > 0 && upper.sees_all(first) && lower.sees_all(first));
+  if (!kLinear || !usual) {
+    upper.score(rule, first, scores), lower.score(rule, first, scores);
+    factor = 1;
+  }
+  if (!usual) upper.mask(first, scores), lower.mask(first, scores);
+  upper.raise(scores, factor), lower.raise(scores, factor);
+  // The maximum was rounded and a fused product is not. For huge scores the difference overflows.
+  if (kLinear && __any_sync(kAllLanes, fmaxf(fabsf(upper.max), fabsf(lower.max)) > 0x1p16f)) {
+#pragma unroll
+    for (float& score : scores) score = __fmul_rn(score, factor);
+    factor = 1;
+  }
+  upper.weigh(scores, factor), lower.weigh(scores, factor);
+}
 
 template <class C>
 void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
@@ -150,17 +187,10 @@ void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
     if (work.begin < work.end) {
       float scores[C::kStreamed / 2];
       Weights<T, C::kStreamed / 2> weights;
-      const auto weigh = [&](int first) {
-        keys.release();
-        upper.score(rule, first, scores), lower.score(rule, first, scores);
-        if (!__all_sync(kAllLanes, upper.sees_all(first) && lower.sees_all(first))) {
-          upper.mask(first, scores), lower.mask(first, scores);
-        }
-        upper.weigh(scores), lower.weigh(scores);
-      };
       P::multiply(scores, shared.queries[stage], shared.keys[keys.await_full()]);
       P::template wait<0>(scores);
-      weigh(work.begin);
+      keys.release();
+      weigh(rule, work.begin, upper, lower, scores);
       weights.set(scores);
 #pragma unroll 1
       for (int first = work.begin + C::kStreamed; first < work.end; first += C::kStreamed) {
@@ -170,13 +200,17 @@ void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
         P::accumulate(sums, weights, shared.values[values.await_full()]);
         turns.pass();
         P::template wait<1>(scores);
-        weigh(first);
+        keys.release();
+        weigh(rule, first, upper, lower, scores);
 #ifndef NOBREAK
         values.hold_back(scores);
 #endif
         P::template wait<0>(sums);
         values.release();
         weights.set(scores);
+#ifdef SKIP
+        if (__all_sync(kAllLanes, upper.shrink == 1 && lower.shrink == 1)) continue;
+#endif
         upper.each(sums, [&](float& sum, int) { sum *= upper.shrink; });
         lower.each(sums, [&](float& sum, int) { sum *= lower.shrink; });
       }

@@ -79,9 +79,7 @@ class Cursor {
 
   int await_full() const {
     gates.full[stage].wait(parity);
-#ifndef NOFENCE
     fence_for_wgmma();
-#endif
     return stage;
   }
   // Ends the basic block once `results` are worked out, by waiting again for the stage that is

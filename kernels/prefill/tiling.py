@@ -44,7 +44,9 @@ def _sums(*dims: int) -> int:
     return sum(round_up(dim, 64) // 2 for dim in dims)
 
 
-def _fit(heads: Heads, properties: Properties, sums: int, *, backward: bool) -> Tiling | None:
+def _fit(
+    heads: Heads, properties: Properties, sums: int, *, backward: bool, most: int = 128
+) -> Tiling | None:
     hopper, single = properties.capability == 90, heads.dtype == FLOAT32
     wgmma = hopper and not single
     both = heads.row_bytes(heads.head_dim, heads.value_dim)
@@ -53,7 +55,7 @@ def _fit(heads: Heads, properties: Properties, sums: int, *, backward: bool) -> 
     for stages, consumers, streamed in itertools.product((2, 1), (2, 1), sizes):
         # A thread's registers for fragments, of 255, 232 (see divide_block) or 168 in all.
         budget = 192 if wgmma else 176 if consumers == 1 else 144 if hopper else 96
-        if sums + (streamed if backward else streamed * 3 // 4) > budget:
+        if sums + (streamed if backward else streamed * 3 // 4) > budget or streamed > most:
             continue
         stage_bytes = streamed * (both + backward * _STATS_BYTES)
         for held_stages in 2, 1:
@@ -83,6 +85,7 @@ def backward_tilings(heads: Heads, properties: Properties) -> tuple[Tiling, Tili
     """For dQ; for dK and dV; and whether those two share a pass."""
     dims = heads.head_dim, heads.value_dim
     queries = _fit(heads, properties, _sums(dims[0]), backward=True)
-    joint = _fit(heads, properties, _sums(*dims), backward=True)
-    keys = joint or _fit(heads, properties, _sums(max(dims)), backward=True)
+    # Streamed queries also take registers for their stats.
+    joint = _fit(heads, properties, _sums(*dims), backward=True, most=64)
+    keys = joint or _fit(heads, properties, _sums(max(dims)), backward=True, most=64)
     return _needed(queries, heads, properties), _needed(keys, heads, properties), bool(joint)
