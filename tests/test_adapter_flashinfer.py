@@ -28,7 +28,9 @@ LENGTHS = [1, 16, 0, 45]
 
 
 def wrapper(device, *arguments, library=flashinfer, **keywords):
-    workspace = torch.zeros(128 << 20 if device == "cuda" else 1 << 20, device=device).byte()
+    workspace = torch.zeros(
+        (128 if device == "cuda" else 4) << 20, dtype=torch.uint8, device=device
+    )
     return library.BatchDecodeWithPagedKVCacheWrapper(workspace, *arguments, **keywords)
 
 

@@ -208,6 +208,26 @@ def test_one_recording_serves_other_batches_until_the_weights_move(device):
     assert "forward" not in vars(model)
 
 
+def test_a_copy_of_a_cache_goes_on_alone():
+    model, ids = small_model("llama"), torch.randint(2, 96, (1, 20))
+    attending, cache = ours(model), PagedCache(model.config, 1, 64)
+    with cache.replaying(attending):
+        ids = attending.generate(ids, past_key_values=cache, max_new_tokens=3)
+    expected = model.generate(ids, max_new_tokens=5)
+    for each in copy.deepcopy(cache), cache:
+        assert torch.equal(
+            attending.generate(ids, past_key_values=each, max_new_tokens=5), expected
+        )
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "paged"])
+def test_autocast(kind):
+    model, inputs, following = small_model("llama"), prompts(), torch.randint(2, 96, (3, 3))
+    with torch.autocast("cpu"):
+        found = logits(ours(model), inputs, following, kind)
+    assert_close(found, logits(model, inputs, following), 5e-2)
+
+
 @torch.no_grad()
 def test_a_call_that_wants_more_than_logits_is_not_replayed():
     model = ours(small_model("llama"))

@@ -26,6 +26,7 @@ class Mask:
     query_order: Tensor | None = None  # [batch, queries]: the padding, then the real queries
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # tracing cannot look into closures
 def _is_sliding(function: Any) -> bool:
     """Whether it is a causal window and no more. The library builds that from two closures."""
     if getattr(function, "__code__", None) is not _CONJUNCTION:

@@ -4,8 +4,8 @@ The first layer of a forward pass starts a step: it grows the rows and makes the
 else in a one-token step depends on the host, so that pass can be recorded.
 """
 
-import itertools
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -29,12 +29,8 @@ class NewTokens:
     take the new tokens for the whole row fails.
     """
 
-    def __init__(self, cache: "PagedCache", layer: int, k: Tensor, v: Tensor) -> None:
-        self._cache, self._layer = cache, layer
-        self._tokens = k.transpose(1, 2), v.transpose(1, 2)
-
-    def attend(self, q: Tensor, mask: Mask, scores: dict[str, Any]) -> Tensor:
-        return self._cache._attend(self._layer, q, *self._tokens, mask, scores)
+    def __init__(self, k: Tensor, v: Tensor, attend: Callable[..., Tensor]) -> None:
+        self.tokens, self.attend = (k, v), attend
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -72,8 +68,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._pool = sg.PagePool(max_batch * columns if pages is None else pages, page_size)
         self._pages: dict[int, tuple[Tensor, Tensor]] = {}
         self._attentions: dict[tuple[Any, ...], sg.DecodeAttention] = {}
-        self._names = itertools.count()
-        self._rows: list[int] = []  # the pool's sequences
+        self._rows: list[object] = []  # the pool's sequences
         self._real: HostArray = np.empty((0, 0), bool)  # [rows, positions]: all but the padding
         self._step: tuple[HostArray, HostArray]  # its lengths and table
         self._starts: HostArray  # for a step of several tokens: of each row's real ones
@@ -81,8 +76,15 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._replaying = False  # then the step has been started, outside the forward pass
         self._recorded: RecordedStep | None = None
 
+    def __repr__(self) -> str:
+        return f"PagedCache({len(self._rows)} rows, {self.get_seq_length()} positions)"
+
     def __len__(self) -> int:
         return len(self._pages)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A deep copy has the same tokens, and makes its own plans and recording."""
+        return vars(self) | {"_attentions": {}, "_recorded": None}
 
     @property
     def graph(self) -> sg.Graph | None:
@@ -103,7 +105,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[NewTokens, NewTokens]:
-        tokens = NewTokens(self, layer_idx, key_states, value_states)
+        tokens = NewTokens(key_states, value_states, functools.partial(self._attend, layer_idx))
         return tokens, tokens
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -144,7 +146,7 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     def _select(self, indices: list[int]) -> None:
         self._check_batch(len(indices))
-        rows = [next(self._names) for _ in indices]
+        rows = [object() for _ in indices]
         for index, row in zip(indices, rows, strict=True):
             self._pool.fork(self._rows[index], row)
         for row in self._rows:
@@ -156,7 +158,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._check_batch(len(real))
         if not self.get_seq_length():
             self.reset()
-            self._rows, self._real = [next(self._names) for _ in real], real[:, :0]
+            self._rows, self._real = [object() for _ in real], real[:, :0]
             for row in self._rows:
                 self._pool.add(row)
         if len(real) != len(self._rows):
@@ -210,8 +212,6 @@ class PagedCache(Cache):  # type: ignore[misc]
     ) -> Tensor:
         if not mask.causal:
             raise ValueError("a PagedCache is for causal attention")
-        if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
-            raise RuntimeError("a PagedCache gives no gradients: use it under torch.no_grad()")
         if layer == 0 and not self._replaying:
             if q.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a step on a PagedCache is recorded by its replaying(model)")

@@ -104,6 +104,8 @@ def _is_plain_step(model: Any, tokens: Any, given: dict[str, Any], cache_name: s
     """Whether a call asks for the logits of one more token a row, and for nothing else."""
     if tokens is None or tokens.shape[1:] != (1,) or torch.is_grad_enabled() or model.training:
         return False
+    if torch.is_autocast_enabled(tokens.device.type):  # it frees its copies of the weights
+        return False
     if not all(given.get(name) in (None, True) for name in ("use_cache", "return_dict")):
         return False
     kept, mask = given.get("logits_to_keep", 0), given.get("attention_mask")

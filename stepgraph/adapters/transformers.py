@@ -92,13 +92,22 @@ def _attention(
         "sinks": sinks,
     }
     q = query.transpose(1, 2)
-    if isinstance(key, NewTokens):
-        return key.attend(q, mask, scores), None
-    k, v = key.transpose(1, 2), value.transpose(1, 2)
+    paged = isinstance(key, NewTokens)
+    k, v = (x.transpose(1, 2) for x in (key.tokens if paged else (key, value)))
+    if mask.real is not None and mask.real.shape != k.shape[:2]:
+        raise ValueError(
+            f"attention_mask covers {tuple(mask.real.shape)} rows and keys, but the layer has "
+            f"{tuple(k.shape[:2])}"
+        )
     if torch.is_autocast_enabled(q.device.type):  # rotary embedding has promoted some to float32
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    learning = any(x is not None and x.requires_grad for x in (q, k, v, sinks))
-    if q.shape[1] == 1 and not (learning and torch.is_grad_enabled()):
+    inputs = (q, k, v, sinks) if torch.is_grad_enabled() else ()
+    learning = any(x is not None and x.requires_grad for x in inputs)
+    if paged and learning:
+        raise RuntimeError("a PagedCache gives no gradients: use it under torch.no_grad()")
+    if paged:
+        return key.attend(q, k, v, mask, scores), None
+    if q.shape[1] == 1 and not learning:
         return _one_token(q, k, v, mask, scores), None
     if mask.lengths is None:
         return pytorch.dense_attention(q, k, v, mask.causal, **scores), None
