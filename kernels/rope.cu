@@ -56,11 +56,13 @@ __global__ void rope(const __grid_constant__ RopeArguments args) {
   }
   __syncthreads();
 
+  // A thread takes a pack from each half, so that a warp's loads are adjacent. Interleaved pairs
+  // lie within a pack, unless it is one element.
+  constexpr bool kNeighbours = Config::kInterleaved && kWidth == 1;
   const int packs = args.pairs / kWidth;
   for (int index = threadIdx.x; index < args.heads * packs; index += blockDim.x) {
-    const int head = index / packs, pair = index % packs * kWidth;
-    const int first = Config::kInterleaved ? 2 * pair : pair;
-    const int second = first + (Config::kInterleaved ? kWidth : args.pairs);
+    const int head = index / packs, first = index % packs * (kNeighbours ? 2 : kWidth);
+    const int second = first + (kNeighbours ? 1 : args.pairs);
     Pack both[2] = {*locate<Pack>(args.x, batch, token, head, first),
                     *locate<Pack>(args.x, batch, token, head, second)};
 #pragma unroll
@@ -69,7 +71,9 @@ __global__ void rope(const __grid_constant__ RopeArguments args) {
       T& real = both[a / kWidth].elements[a % kWidth];
       T& imaginary = both[b / kWidth].elements[b % kWidth];
       const float u = float(real), v = float(imaginary);
-      const float2 angle = angles[pair + i];
+      const int pair =
+          Config::kInterleaved ? ((a < kWidth ? first : second) + a % kWidth) / 2 : first + i;
+      const float2 angle = angles[pair];
       real = T(u * angle.x - v * angle.y);
       imaginary = T(u * angle.y + v * angle.x);
     }
