@@ -45,14 +45,6 @@ void produce(const Problem& problem, ForwardShared<C>& shared) {
       const char* value_row = slot.in(problem.v_pages, work.kv_head);
       key += C::kStreamed;
       ahead = find_slot(problem, work.row, key, key < work.end);
-#ifdef PREFETCH
-      if (key_row) {
-        for (int i = 0; i < C::kHeadDim * sizeof(Stored); i += 128) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(key_row + i));
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(value_row + i));
-        }
-      }
-#endif
       shared.keys[keys.await_empty()].template load<Stored, C::kAligned>(key_row, problem.k_pages);
       keys.publish();
       shared.values[values.await_empty()].template load<Stored, C::kAligned>(value_row,
@@ -115,7 +107,8 @@ struct Running {
 
   void weigh(float (&scores)[kScores], float factor) {
     total *= shrink;
-    each(scores, [&](float& score, int) { total += score = power_of_two(fmaf(score, factor, -max)); });
+    each(scores,
+         [&](float& score, int) { total += score = power_of_two(fmaf(score, factor, -max)); });
   }
 
   void finish(const ForwardArguments& args, const Work& work,
@@ -169,11 +162,7 @@ void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
 
   Cursor<C::kHeldStages> queries(shared.query_gates);
   Cursor<C::kStages> keys(shared.key_gates), values(shared.value_gates);
-#ifdef NOTURNS
-  const Turns<false> turns;
-#else
   const Turns<P::kAsynchronous && C::kConsumers == 2> turns;
-#endif
   for (;;) {
     const int stage = queries.await_full();
     const Work work = shared.work[stage];
@@ -202,15 +191,9 @@ void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
         P::template wait<1>(scores);
         keys.release();
         weigh(rule, first, upper, lower, scores);
-#ifndef NOBREAK
-        values.hold_back(scores);
-#endif
         P::template wait<0>(sums);
         values.release();
         weights.set(scores);
-#ifdef SKIP
-        if (__all_sync(kAllLanes, upper.shrink == 1 && lower.shrink == 1)) continue;
-#endif
         upper.each(sums, [&](float& sum, int) { sum *= upper.shrink; });
         lower.each(sums, [&](float& sum, int) { sum *= lower.shrink; });
       }

@@ -82,14 +82,6 @@ class Cursor {
     fence_for_wgmma();
     return stage;
   }
-  // Ends the basic block once `results` are worked out, by waiting again for the stage that is
-  // already full. Else the assembler moves the wait for the next product ahead of them.
-  template <int kCount>
-  void hold_back(float (&results)[kCount]) const {
-#pragma unroll
-    for (float& each : results) asm volatile("" : "+f"(each));
-    gates.full[stage].wait(parity);
-  }
   void release() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) gates.empty[stage].arrive();

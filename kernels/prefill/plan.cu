@@ -68,8 +68,9 @@ void number_tiles(const PrefillPlanArguments& args) {
   }
   broken = __syncthreads_or(broken);
   if (threadIdx.x > 0) return;
-  *plan.totals = broken ? Totals{args.rows, 0, 0, 0, 1}
-                        : Totals{args.rows, read_start(args, plan.max_batch), tiles, key_tiles};
+  Totals totals = {args.rows, read_start(args, plan.max_batch), tiles, key_tiles, 0, 0};
+  if (broken) totals = {args.rows, 0, 0, 0, 1, 0};
+  *plan.totals = totals;
 }
 
 template <class Config>
