@@ -48,29 +48,31 @@ class Autograd:
             np.full(prompts.q.shape[1], -np.inf) if options["sinks"] is None else options["sinks"]
         )
         arrays = prompts.q, prompts.k_pages, prompts.v_pages, sinks[:, None]
-        self._leaves = [self._tensor(x).requires_grad_() for x in arrays]
+        self._inputs, self._sums = arrays, [np.zeros(x.shape) for x in arrays]
         self._squares = [np.zeros(x.shape[:-1]) for x in arrays]
         self.out = np.zeros(prompts.d_out.shape)
-        loss = sum(self._row(prompts, row) for row in range(len(prompts.lengths)))
-        values = torch.autograd.grad(loss, self._leaves)
+        for row in range(len(prompts.lengths)):
+            self._add_row(prompts, row)
         self.dq, self.dk, self.dv, d_sinks = (
-            Gradient(value.numpy(), np.sqrt(squares))
-            for value, squares in zip(values, self._squares, strict=True)
+            Gradient(value, np.sqrt(squares))
+            for value, squares in zip(self._sums, self._squares, strict=True)
         )
         self.d_sinks = None if options["sinks"] is None else d_sinks
 
     def _tensor(self, values):
         return self._torch.from_numpy(values.astype(np.float64))
 
-    def _row(self, prompts, row):
-        torch, (q, k, v, sinks) = self._torch, self._leaves
+    def _add_row(self, prompts, row):
+        torch = self._torch
         seen, visible, distance = prompts.sight(row)
         live = visible.any(axis=1)  # a softmax over nothing has no gradient
-        tokens = np.arange(len(q))[prompts.tokens(row)][live]
+        tokens = np.arange(len(prompts.q))[prompts.tokens(row)][live]
         slots, visible = prompts.locate(row, seen), torch.from_numpy(visible[live])
-        group = q.shape[1] // k.shape[2]
-        q, d_out = q[tokens], self._tensor(prompts.d_out[tokens])
-        k, v = (x[slots].repeat_interleave(group, dim=1) for x in (k, v))
+        places = tokens, slots, slots, ...
+        parts = (x[place] for x, place in zip(self._inputs, places, strict=True))
+        q, k, v, sinks = leaves = [self._tensor(x).requires_grad_() for x in parts]
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        d_out = self._tensor(prompts.d_out[tokens])
 
         scores = self._scale * torch.einsum("ihd,jhd->hij", q, k)
         if self._cap is not None:
@@ -84,7 +86,9 @@ class Autograd:
         self.out[tokens] = out.detach().numpy()
         squares = (x.detach().square().sum(2).T.numpy() for x in (q, k, v, out, d_out))
         self._add_sizes(tokens, slots, weights.detach().numpy(), visible.numpy(), *squares)
-        return (out * d_out).sum()
+        gradients = torch.autograd.grad(out, leaves, d_out)
+        for total, place, gradient in zip(self._sums, places, gradients, strict=True):
+            np.add.at(total, place, gradient.numpy())
 
     def _add_sizes(self, tokens, slots, weights, visible, q, k, v, out, d_out):
         """The last five are squared norms, as [head, token]."""
