@@ -18,7 +18,7 @@ from stepgraph.runtime.device import Device, get_device
 from stepgraph.runtime.direct import direct_stream
 from stepgraph.runtime.dtypes import UINT8
 from stepgraph.runtime.launch import Launch, Template, load
-from stepgraph.runtime.libraries import NATIVE, TORCH
+from stepgraph.runtime.libraries import TORCH
 from stepgraph.runtime.nvtx import ranged
 from stepgraph.runtime.strided import Strided, is_dense
 from stepgraph.runtime.views import is_tensor
@@ -103,7 +103,8 @@ class DecodeAttention(PlannedAttention):
         load(step_templates(schedule), place)
         memory = Strided.allocate(place, (StepState.size(schedule),), UINT8)
         super().__init__(StepState(schedule, memory))
-        self._shortcuts = Shortcuts()
+        self._shortcuts = Shortcuts(_ARGUMENTS, place, bundled=True)
+        self._had_tensors = False  # in the last call, which made `update` follow PyTorch's stream
 
     @ranged("update")
     def update(
@@ -150,19 +151,19 @@ class DecodeAttention(PlannedAttention):
     ) -> Any:
         """Attends for one layer, storing `new_k` and `new_v` in the pages. Returns `out`."""
         self._check_open()
-        arrays = q, k_pages, v_pages, out, lse, new_k, new_v
-        values = *arrays, scale, sinks, soft_cap, alibi_slopes, k_scale, v_scale, tree_mask
+        values = (q, k_pages, v_pages, out, lse, new_k, new_v,
+                  scale, sinks, soft_cap, alibi_slopes, k_scale, v_scale, tree_mask)  # fmt: skip
         device = self._device
         # A result for another stream than PyTorch's current one must be allocated under that.
-        if is_tensor(q) and q.is_cuda == device.is_gpu and (stream is None or out is not None):
+        if self._had_tensors and (stream is None or out is not None):
             handle = direct_stream(device, stream, TORCH)
             if handle is not None:
-                made = self._shortcuts.run(_ARGUMENTS, values, device, handle, self._prepare)
+                made = self._shortcuts.run(values, handle, self._prepare)
                 if made is not None:
-                    self._library = TORCH if device.is_gpu else NATIVE
                     return made[0] if out is None else out
         arguments: dict[str, Any] = dict(zip(_ARGUMENTS, values, strict=True))
         layer = checked_layer(self._geometry, device, **arguments)
+        self._had_tensors = is_tensor(q)
         state, workspace = self._state, self._workspace
         return self._attend(
             layer, q, out, stream, lambda queue: enqueue_layer(queue, state, workspace, layer)

@@ -4,104 +4,155 @@ Checks and launches depend on a tensor only through its form: dtype, shape, stri
 and alignment. So they are made once for each combination of forms and numbers, from stand-ins that
 have those forms and made-up addresses. A call then writes its addresses where those turned up.
 Nothing is remembered of any one tensor, so there is nothing to go stale or to keep alive.
+
+Reading the forms in Python would take longer than the launches. The guard and the allocator here
+are those of `torch.compile`, which are private. If a PyTorch lacks them, there are no shortcuts.
 """
 
+import ctypes
+import functools
+import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stepgraph.runtime.bundle import Bundle
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import DType
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.named import pointer_fields
-from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.strided import Strided, dense_strides
 from stepgraph.runtime.views import view
 
-_MOST_FORMS = 512
+_MOST_OPTIONS, _MOST_FORMS = 64, 128  # combinations of numbers, and forms for each
 _ALIGNMENT = 16  # the most that a kernel asks of an argument. No stand-in seems to have more
 _NUMBER_BIT = 58  # a stand-in's number starts at this bit of its address, above all real ones
-_CONSTANTS = frozenset((float, int, bool, str))
+_CONSTANTS = float, int, bool, str
+_is_nested = operator.attrgetter("is_nested")
 
 Allocate = Callable[[tuple[int, ...], DType], Strided]
 # From the arguments by name, and a way to ask for new arrays. It checks, and enqueues nothing.
 Prepare = Callable[[dict[str, Any], Allocate], Sequence[Launch]]
+_Picker = Callable[[tuple[Any, ...]], Any]
+
+
+@functools.cache
+def _compilers_helpers() -> Any:
+    helpers = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "guards", None)
+    needed = "TensorGuards", "_empty_strided_cpu", "_empty_strided_cuda"
+    return helpers if all(hasattr(helpers, name) for name in needed) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _pickers(*kinds: type) -> tuple[_Picker, _Picker, Any] | None:
+    """What picks the tensors and the constants from arguments of these types, if that is all."""
+    torch = sys.modules["torch"]
+    tensors = [i for i, kind in enumerate(kinds) if kind in (torch.Tensor, torch.nn.Parameter)]
+    constants = [i for i, kind in enumerate(kinds) if kind in _CONSTANTS]
+    plain = len(tensors) + len(constants) + kinds.count(type(None)) == len(kinds)
+    if not plain or len(tensors) < 2 or _compilers_helpers() is None:
+        return None
+    pick_constants = operator.itemgetter(*constants) if constants else len
+    return operator.itemgetter(*tensors), pick_constants, torch.Tensor.data_ptr
 
 
 class _Prepared:
     def __init__(self, arguments: dict[str, Any], device: Device, prepare: Prepare) -> None:
-        torch = sys.modules["torch"]
+        torch, helpers = sys.modules["torch"], _compilers_helpers()
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
         starts: list[int] = []
-        self.allocations: list[tuple[tuple[int, ...], Any]] = []
+        self.allocators: list[Callable[[], Any]] = []
 
         def address(misalignment: int) -> int:
-            starts.append((len(starts) + 1 << _NUMBER_BIT) + _ALIGNMENT + misalignment)
+            starts.append(((len(starts) + 1) << _NUMBER_BIT) + _ALIGNMENT + misalignment)
             return starts[-1]
 
         def allocate(shape: tuple[int, ...], dtype: DType) -> Strided:
-            self.allocations.append((shape, getattr(torch, dtype.name)))
+            empty = helpers._empty_strided_cuda if device.is_gpu else helpers._empty_strided_cpu
+            form = shape, dense_strides(shape, 1), getattr(torch, dtype.name)
+            self.allocators.append(functools.partial(empty, *form))
             return Strided.dense(device, address(0), shape, dtype, None)
 
-        for name, value in arguments.items():
-            if isinstance(value, torch.Tensor):
-                arguments[name] = stand_in = view(value, name)
-                stand_in.pointer, stand_in.owner = address(stand_in.pointer % _ALIGNMENT), None
-        self.launches = prepare(arguments, allocate)
-        self.places = [
-            (struct, field, number - 1, getattr(struct, field) - starts[number - 1])
-            for launch in self.launches
-            for struct, field in pointer_fields(launch.arguments)
-            if (number := (getattr(struct, field) or 0) >> _NUMBER_BIT)
-        ]
+        for name, tensor in tensors.items():
+            arguments[name] = stand_in = view(tensor, name)
+            stand_in.pointer, stand_in.owner = address(stand_in.pointer % _ALIGNMENT), None
+        self.launches: Sequence[Any] = prepare(arguments, allocate)
+        self.fits = helpers.TensorGuards(
+            *tensors.values(),
+            dynamic_dims_sizes=[list(each.shape) for each in tensors.values()],
+            dynamic_dims_strides=[list(each.stride()) for each in tensors.values()],
+        ).check
+        # Each is a launch's arguments as words, one of those, and the address that it follows.
+        self.places: list[tuple[memoryview, int, int, int]] = []
+        for launch in self.launches:
+            words = memoryview(launch.arguments).cast("B").cast("Q")
+            for struct, field in pointer_fields(launch.arguments):
+                within = ctypes.addressof(struct) - ctypes.addressof(launch.arguments)
+                word = (within + getattr(type(struct), field).offset) // 8
+                if number := words[word] >> _NUMBER_BIT:
+                    self.places.append((words, word, number - 1, words[word] - starts[number - 1]))
 
 
 class Shortcuts:
-    """The prepared forms of one call, whose first argument is a tensor. One thread at a time."""
+    """The prepared forms of a call with arguments of these `names`. For one thread at a time.
 
-    def __init__(self) -> None:
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+    If `bundled`, a call is quicker, but its stream must not be capturing.
+    """
 
-    def run(
-        self,
-        names: tuple[str, ...],
-        values: tuple[Any, ...],
-        device: Device,
-        stream: int,
-        prepare: Prepare,
-    ) -> list[Any] | None:
+    def __init__(self, names: tuple[str, ...], device: Device, *, bundled: bool = False) -> None:
+        self._names, self._device, self._bundled = names, device, bundled and device.is_gpu
+        self._prepared: dict[tuple[Any, ...], list[_Prepared]] = {}  # the last used first
+
+    def run(self, values: tuple[Any, ...], stream: int, prepare: Prepare) -> list[Any] | None:
         """Enqueues the call, and returns the tensors that `prepare` asked for, in its order.
 
         With any argument but a plain tensor, a Python constant or None, it only returns None.
+        The device's context must be current.
         """
-        torch = sys.modules["torch"]
-        tensor, parameter = torch.Tensor, torch.nn.Parameter
-        forms: list[Any] = [names]
-        pointers = []
-        try:
-            for x in values:
-                if x is None:
-                    forms.append(None)
-                elif (kind := type(x)) is tensor or kind is parameter:
-                    pointers.append(pointer := x.data_ptr())
-                    misalignment = pointer % _ALIGNMENT
-                    forms.append((x.dtype, x.shape, x.stride(), x.device, x.is_neg(), misalignment))
-                elif kind in _CONSTANTS:
-                    forms.append((kind, x))
-                else:
-                    return None
-        except RuntimeError:  # it is sparse, nested or without memory
+        pickers = _pickers(*map(type, values))
+        if pickers is None:
             return None
-        prepared = self._prepared.get(key := tuple(forms))
-        if prepared is None:
-            prepared = _Prepared(dict(zip(names, values, strict=True)), device, prepare)
-            if len(self._prepared) >= _MOST_FORMS:
-                del self._prepared[next(iter(self._prepared))]
-            self._prepared[key] = prepared
+        pick_tensors, pick_constants, address_of = pickers
+        tensors = pick_tensors(values)
+        if any(map(_is_nested, tensors)):  # a guard would abort the process
+            return None
+        try:
+            pointers = [*map(address_of, tensors)]
+        except RuntimeError:  # it has no plain memory
+            return None
+        aligned = math.gcd(_ALIGNMENT, *pointers) == _ALIGNMENT
+        key = (
+            pick_tensors,
+            pick_constants(values),
+            aligned or (*(p % _ALIGNMENT for p in pointers),),
+        )
+        forms = self._prepared.get(key)
+        if forms is None or not (prepared := forms[0]).fits(*tensors):
+            if len({*map(id, tensors)}) < len(tensors):  # a guard refuses one tensor given twice
+                distinct = (x.detach() if any(x is y for y in tensors) else x for x in values)
+                return self.run(tuple(distinct), stream, prepare)
+            prepared = self._find(key, tensors, values, prepare)
         made = []
-        for shape, dtype in prepared.allocations:
-            made.append(new := values[0].new_empty(shape, dtype=dtype))
-            pointers.append(new.data_ptr())
-        for struct, field, index, offset in prepared.places:
-            setattr(struct, field, pointers[index] + offset)
+        for allocator in prepared.allocators:
+            made.append(new := allocator())
+            pointers.append(address_of(new))
+        for words, word, index, offset in prepared.places:
+            words[word] = pointers[index] + offset
         for launch in prepared.launches:
             launch.run(stream)
         return made
+
+    def _find(
+        self, key: tuple[Any, ...], tensors: Any, values: tuple[Any, ...], prepare: Prepare
+    ) -> _Prepared:
+        forms = self._prepared.get(key, [])
+        found = next((each for each in forms if each.fits(*tensors)), None)
+        if found is None:
+            found = _Prepared(dict(zip(self._names, values, strict=True)), self._device, prepare)
+            if self._bundled:
+                found.launches = [Bundle(found.launches)]
+        self._prepared[key] = [found, *(each for each in forms if each is not found)][:_MOST_FORMS]
+        if len(self._prepared) > _MOST_OPTIONS:
+            del self._prepared[next(iter(self._prepared))]
+        return found

@@ -149,6 +149,15 @@ def test_a_gradient_that_is_not_computed_raises():
         )
 
 
+def test_autograd_notices_a_store_into_pages_that_it_saved():
+    x = Inputs("cpu")
+    x.prompt.requires_grad_()
+    out = CALLS["prefill"](x)
+    CALLS["append"](x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def everything(x):
     outs = [call(x) for call in CALLS.values()]
     return [out for out in outs if out is not None]

@@ -27,15 +27,18 @@ from stepgraph.graphs import shortcuts
 
 
 class Calls:
-    def __init__(self, device, **keywords):
-        self.device, self.pages = device, Pages(device, 3)
+    """An object that has been called with tensors, and another for the general path."""
+
+    def __init__(self, device):
+        self.device, table = device, Pages(device, 3).table
         shape = {"query_heads": HEADS, "kv_heads": KV_HEADS, "head_dim": DIM}
-        self.attention = sg.DecodeAttention(
-            **shape, page_size=PAGE_SIZE, max_batch=4, max_length=64, device=device, **keywords
-        )
-        self.attention.update([3, 64, 20], self.pages.table)
+        shape |= {"page_size": PAGE_SIZE, "max_batch": 4, "max_length": 64, "device": device}
+        self.attention, self.general = (sg.DecodeAttention(**shape) for _ in range(2))
+        for each in self.attention, self.general:
+            each.update([3, 64, 20], table)
         self.arguments = self.fresh()
-        self.verify()
+        for _ in range(2):
+            self.verify()
 
     def fresh(self):
         pages, device = Pages(self.device, 3), self.device
@@ -55,7 +58,7 @@ class Calls:
         """It writes all that the general path does, which stepgraph's own arrays take."""
         given = self.arguments | changes
         copies = {name: x.clone() for name, x in given.items() if torch.is_tensor(x)}
-        expected = self.attention(**given | {name: sg.asarray(x) for name, x in copies.items()})
+        expected = self.general(**given | {name: sg.asarray(x) for name, x in copies.items()})
         out = self.attention(**given)
         assert torch.equal(out, torch.from_dlpack(expected))
         assert given["out"] is None or out is given["out"]
@@ -85,11 +88,12 @@ def test_each_allocated_result_is_new(device):
     assert torch.equal(first, kept)
 
 
-def test_arguments_that_shared_an_address_may_part(device):
+def test_arguments_that_shared_an_address_may_part(device, preparations):
     calls = Calls(device)
     new = calls.arguments["new_k"]
-    calls.verify(new_k=new, new_v=new, scale=0.1)
-    calls.verify(scale=0.1)
+    for new_v in new, new, calls.arguments["new_v"]:
+        calls.verify(new_v=new_v, scale=0.1, sinks=None)
+    assert len(preparations) == 2
 
 
 def test_a_tensor_changed_in_place_is_read_again(device):
@@ -114,11 +118,28 @@ def test_an_unaligned_tensor_of_the_same_form_takes_its_own_kernel(device):
 
 
 def test_numbers_are_read_again_and_old_forms_are_dropped(device, preparations, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_MOST_FORMS", 2)
+    monkeypatch.setattr(shortcuts, "_MOST_OPTIONS", 2)
     calls = Calls(device)
     for scale in 0.1, 0.2, 0.2, 0.3, 0.1:
         calls.verify(scale=scale)
     assert len(preparations) == 5
+
+
+def test_forms_may_alternate_and_old_ones_are_dropped(device, preparations, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_MOST_FORMS", 2)
+    calls = Calls(device)
+    usual = calls.arguments["q"]
+    wide, wider = (random(device, 3, n * HEADS, DIM)[:, :HEADS] for n in (2, 3))
+    for q in wide, usual, wide, wider, wide, usual:
+        calls.verify(q=q)
+    assert len(preparations) == 4
+
+
+def test_a_pytorch_without_the_private_helpers_takes_the_general_path(preparations, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_compilers_helpers", lambda: None)
+    monkeypatch.setattr(shortcuts, "_pickers", shortcuts._pickers.__wrapped__)
+    Calls("cpu")
+    assert not preparations
 
 
 def nested(x):
@@ -196,6 +217,31 @@ def test_it_follows_the_stream_of_each_call(explicit):
         calls.attention(**arguments, stream=side)
     torch.cuda.synchronize()
     assert torch.equal(arguments["out"], expected)
+
+
+@pytest.mark.gpu
+def test_calls_that_run_ahead_of_the_gpu_keep_their_own_tensors():
+    calls = Calls("cuda")
+    layers = [calls.fresh() for _ in range(64)]
+    expected = [calls.verify(**layer).clone() for layer in layers]
+    for layer in layers:
+        layer["out"].zero_()
+    torch.cuda._sleep(1_000_000_000)
+    for layer in layers:
+        calls.attention(**layer)
+    assert not torch.cuda.current_stream().query()
+    assert all(map(torch.equal, (layer["out"] for layer in layers), expected))
+
+
+@pytest.mark.gpu
+def test_a_form_that_ran_eagerly_can_be_captured():
+    calls = Calls("cuda")
+    expected = calls.arguments["out"].clone()
+    graph, out = captured(lambda: calls.attention(**calls.arguments))
+    calls.verify(**calls.fresh())
+    out.zero_()
+    graph.replay()
+    assert torch.equal(out, expected)
 
 
 @pytest.mark.gpu

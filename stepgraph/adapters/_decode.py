@@ -4,6 +4,7 @@ An engine calls it for every layer, and captures it for many batch sizes. With s
 PyTorch's allocator, all those calls reuse one piece of the graphs' pool.
 """
 
+import functools
 import threading
 from typing import Any
 
@@ -26,7 +27,7 @@ _STEP = "q", "k_pages", "v_pages", "block_table", "lengths"
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.shortcuts = Shortcuts()
+        self.shortcuts = functools.cache(Shortcuts)  # by the arguments' names and the device
 
 
 _thread = _PerThread()
@@ -66,7 +67,7 @@ def decode(
         names, values = (*_STEP, *options), (*step, *options.values())
         with device.current():
             stream = TORCH.current_stream(device)
-            made = _thread.shortcuts.run(names, values, device, stream, _prepare)
+            made = _thread.shortcuts(names, device).run(values, stream, _prepare)
     if made is None:
         made = sg.decode(*step, **options, return_lse="out" not in options)
     return None if "out" in options else (made[0], made[1])

@@ -26,28 +26,48 @@ def _names(parameters: str) -> list[str]:
     return [each.split()[1] for each in parameters.split(", ")]
 
 
-def define(
-    name: str,
-    parameters: str,
-    returns: str,
-    function: Callable[..., Any],
-    shapes: Callable[..., Any] = lambda *_: None,
-    written: tuple[str, ...] = (),
-) -> Any:
-    """An operator that hands its `parameters`, in schema syntax, to `function` by name."""
-    names = _names(parameters)
-    for index, each in enumerate(written):
-        parameters = parameters.replace(f"Tensor {each}", f"Tensor(a{index}!) {each}")
+class Operator:
+    """Hands its `parameters`, which are in schema syntax, to `function` by name."""
 
-    def run(*arguments: Any) -> Any:
-        return function(**dict(zip(names, arguments, strict=True)))
+    def __init__(
+        self,
+        name: str,
+        parameters: str,
+        returns: str,
+        function: Callable[..., Any],
+        shapes: Callable[..., Any] = lambda *_: None,
+        written: tuple[str, ...] = (),
+    ) -> None:
+        names = _names(parameters)
+        for index, each in enumerate(written):
+            parameters = parameters.replace(f"Tensor {each}", f"Tensor(a{index}!) {each}")
 
-    schema = f"({parameters}) -> {returns}"
-    operator = torch.library.custom_op(
-        f"stepgraph::{name}", run, mutates_args=written, schema=schema
-    )
-    operator.register_fake(shapes)
-    return operator
+        def run(*arguments: Any) -> Any:
+            return function(**dict(zip(names, arguments, strict=True)))
+
+        self._run, self._written = run, [names.index(each) for each in written]
+        self.registered = torch.library.custom_op(
+            f"stepgraph::{name}", run, mutates_args=written, schema=f"({parameters}) -> {returns}"
+        )
+        self.registered.register_fake(shapes)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_watched(arguments):
+            return self.registered(*arguments)
+        # The dispatcher would take several times as long as a decode call.
+        result = self._run(*arguments)
+        if self._written:
+            torch.autograd.graph.increment_version([arguments[i] for i in self._written])
+        return result
+
+
+def _is_watched(arguments: tuple[Any, ...]) -> bool:
+    """Whether autograd, a tracer or a tensor subclass needs to see a call."""
+    if type(arguments[0]) is not Tensor or torch._C._len_torch_dispatch_stack():
+        return True
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        return True
+    return bool(torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 def _scale(value: Tensor | float | None, name: str, pages: Tensor) -> Tensor | None:
@@ -72,7 +92,7 @@ def _result_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Te
 def _attention(
     name: str, parameters: str, function: Callable[..., Any], written: tuple[str, ...] = ()
 ) -> Any:
-    return define(name, parameters, "(Tensor, Tensor)", function, _result_shapes, written)
+    return Operator(name, parameters, "(Tensor, Tensor)", function, _result_shapes, written)
 
 
 def define_pair(name: str, parameters: str, function: Callable[..., Any]) -> tuple[Any, Any]:
@@ -110,7 +130,7 @@ def _add_gradient(
         return *(each.new_empty(each.shape) for each in inputs[:3]), d_sinks
 
     schema = f"Tensor d_out, Tensor out, Tensor lse, {parameters}"
-    gradients = define(f"{name}_backward", schema, _GRADIENTS, run, shapes)
+    gradients = Operator(f"{name}_backward", schema, _GRADIENTS, run, shapes)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         if inputs[slopes_at] is not None and inputs[slopes_at].requires_grad:
@@ -128,7 +148,7 @@ def _add_gradient(
         found[sinks_at] = None if inputs[sinks_at] is None else d_sinks
         return tuple(found)
 
-    forward.register_autograd(backward, setup_context=save)
+    forward.registered.register_autograd(backward, setup_context=save)
 
 
 DECODE = define_pair(
@@ -146,7 +166,7 @@ _DENSE = f"Tensor q, Tensor k, Tensor v, bool causal, {SCORES}"
 DENSE = _attention("dense_attention", _DENSE, partial(sg.dense_attention, return_lse=True))
 _add_gradient(DENSE, "dense_attention", _DENSE, sg.dense_attention_backward)
 
-APPEND = define(
+APPEND = Operator(
     "append",
     f"Tensor k_pages, Tensor v_pages, Tensor new_k, Tensor new_v, Tensor slots, {FP8}",
     "()",
@@ -154,7 +174,7 @@ APPEND = define(
     written=("k_pages", "v_pages"),
 )
 
-MERGE_STATES = define(
+MERGE_STATES = Operator(
     "merge_states",
     "Tensor[] outs, Tensor[] lses",
     "(Tensor, Tensor)",

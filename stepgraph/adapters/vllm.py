@@ -14,7 +14,7 @@ __all__ = [
     "reshape_and_cache_flash",
 ]
 
-_DECODE_INTO = _ops.define(
+_DECODE_INTO = _ops.Operator(
     "decode_into",
     "Tensor out, Tensor q, Tensor k_pages, Tensor v_pages, Tensor block_table, Tensor lengths, "
     f"float scale, Tensor? alibi_slopes, {_ops.FP8}",
