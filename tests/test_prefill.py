@@ -108,6 +108,14 @@ def test_sinks_of_either_type(device, dtype):
 @pytest.mark.parametrize("scale", [0.0, -0.1, 0.3])
 def test_any_finite_scale(device, scale):
     Prompts(scale=scale, window=40).on(device).solve()
+    Prompts([(40, 700)], scale=scale).on(device).solve()  # most of its tiles need no mask
+
+
+@pytest.mark.parametrize("variant", [PLAIN, HALF], ids=str)
+@pytest.mark.parametrize("scale", [1e5, 1e9, 1e30])
+def test_huge_scores_pick_the_best_key(device, variant, scale):
+    prompts = Prompts([(9, 700)], variant, scale=scale)
+    prompts.assert_solved(prompts.on(device).prefill())
 
 
 def test_lse_is_a_natural_logarithm(device):
