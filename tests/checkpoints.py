@@ -1,9 +1,11 @@
 """Model folders for the tests, and the logits of stepgraph and of transformers."""
 
+import json
 import os
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -39,16 +41,49 @@ def libraries():
     return pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 
-def save_random(family, folder, shard_size="1GB"):
+def tensor_shapes(family, config):
+    hidden, inner, dim = (config[x] for x in ("hidden_size", "intermediate_size", "head_dim"))
+    queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
+    layer = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.o_proj.weight": (hidden, queries),
+        "mlp.gate_proj.weight": (inner, hidden),
+        "mlp.up_proj.weight": (inner, hidden),
+        "mlp.down_proj.weight": (hidden, inner),
+    }
+    for name, width in {"q": queries, "k": keys, "v": keys}.items():
+        layer[f"self_attn.{name}_proj.weight"] = width, hidden
+        if family == "qwen2":
+            layer[f"self_attn.{name}_proj.bias"] = (width,)
+        if family == "qwen3" and name != "v":
+            layer[f"self_attn.{name}_norm.weight"] = (dim,)
+    table = config["vocab_size"], hidden
+    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,)}
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head.weight"] = table
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes
+
+
+def save_random(family, folder, shards=1):
     """Gains and biases are far from their defaults, so that leaving one out shows."""
-    torch, transformers = libraries()
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
-        deviation = weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3
-        weight.data.normal_("norm" in name, deviation, generator=generator)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    save = pytest.importorskip("safetensors.numpy").save_file
+    config, rng = SIZES | FAMILIES[family] | {"model_type": family}, np.random.default_rng(0)
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {
+        name: rng.normal("norm" in name, shape[1] ** -0.5 if shape[1:] else 0.3, shape)
+        for name, shape in tensor_shapes(family, config).items()
+    }
+    files = dict.fromkeys(tensors, "model.safetensors")
+    if shards > 1:
+        files = {name: f"model-{n % shards}.safetensors" for n, name in enumerate(tensors)}
+        index = {"metadata": {}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for file in set(files.values()):
+        held = {name: x.astype(bfloat16) for name, x in tensors.items() if files[name] == file}
+        save(held, folder / file, {"format": "pt"})
     return folder
 
 

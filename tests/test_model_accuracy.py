@@ -48,8 +48,7 @@ def test_bfloat16_is_as_close_to_float32_as_theirs_is(device, family, tmp_path, 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float32_from_shards_gives_their_logits(device, family, tmp_path, monkeypatch):
-    folder = save_random(family, tmp_path, shard_size="300KB")
-    assert len(list(folder.glob("*.safetensors"))) > 1
+    folder = save_random(family, tmp_path, shards=3)
     sequences, ours = run(folder, device, "float32", 8, monkeypatch)
     np.testing.assert_allclose(ours, their_logits(folder, "float32", sequences, 8), atol=1e-4)
 

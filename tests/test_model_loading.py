@@ -13,6 +13,9 @@ from commands import command, output, python, refusal
 import stepgraph as sg
 from stepgraph.graphs.model.architecture import read_architecture
 from stepgraph.graphs.model.text import Text
+from stepgraph.tools.bench.cases import Case
+from stepgraph.tools.bench.models import MODELS, decoder_for, random_weights
+from stepgraph.tools.bench.problem import Problem
 
 CHAT = [{"role": "system", "content": "Be <brief>."}, {"role": "user", "content": "Où?"}]
 TEMPLATE = """{{ bos_token }}
@@ -148,7 +151,7 @@ def test_tensors_of_other_types_and_names(folder):
 
 def test_the_generation_settings_name_the_stop_tokens(folder):
     tokens = reply(folder).tokens
-    edit(folder / "generation_config.json", eos_token_id=[2, tokens[0]])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, tokens[0]]}))
     stopped = reply(folder)
     assert (stopped.tokens, stopped.reason, stopped.text) == (tokens[:1], "stop", "")
 
@@ -189,14 +192,14 @@ def test_text_streams_in_whole_characters(original):
 def test_generate_prints_each_reply_of_a_batch(original, device, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("c a b"))
     options = "--max-tokens", 20, "--temperature", 0.5, "--seed", 7, "--dtype", "float32", "--raw"
-    prompts = "--prompt", "a b", "--prompt", "-"
+    prompts = "--prompt", "a b", "--prompt", "-", "--prompt", "é"
     ran = command("generate", original, *prompts, *options, "--device", device)
     assert ran.status == 0, ran.err
     assert all(each.isprintable() or each.isspace() or each > "\x9f" for each in ran.out)
-    model = sg.Model.load(original, device=device, dtype="float32", max_batch=2)
+    model = sg.Model.load(original, device=device, dtype="float32", max_batch=3)
     replies = [
         "".join(model.submit(prompt, max_tokens=20, temperature=0.5, seed=seed))
-        for seed, prompt in enumerate(["a b", "c a b"], 7)
+        for seed, prompt in enumerate(["a b", "c a b", "é"], 7)
     ]
     shown = "\n\n".join(replies) + "\n"
     for code in {*range(32), *range(127, 160)} - {ord("\t"), ord("\n")}:
@@ -233,10 +236,29 @@ def test_generate_refuses(folder, monkeypatch):
 
 
 def test_bench_model(device, tmp_path):
-    options = "--model", "tiny", "--load", "2x40", "--no-baseline", "--device", device
-    assert "tiny 2x40: stepgraph" in output("bench", "model", *options, "--json", tmp_path / "a")
+    options = "--model", "tiny", "--load", "32x40", "--no-baseline", "--device", device
+    assert "tiny 32x40: stepgraph" in output("bench", "model", *options, "--json", tmp_path / "a")
     saved = json.loads((tmp_path / "a").read_text())
     assert saved["complete"]
     assert all(each["value"] > 0 for each in saved["measurements"])
     assert "--load must be" in refusal("bench", "model", *options, "--load", "33x8")
     assert "--model must be" in refusal("bench", "model", *options, "--model", "70b")
+
+
+def test_the_baseline_computes_our_step(torch):
+    from stepgraph.tools.bench.model_baseline import Baseline
+
+    problem = Problem(Case("tiny", ((3, 20),), head_dim=8), "cpu")
+    weights = random_weights(MODELS["tiny"], problem.device)
+    decoder = decoder_for(weights, problem)
+    decoder.graph.replay()
+    baseline = Baseline(weights)
+    baseline.prepare(problem)
+    data = baseline._data
+
+    def attend(layer):
+        sg.decode(data.q, *data.caches[layer], data.table, data.lengths, out=data.out[layer])
+
+    with torch.compiler.set_stance("force_eager"):
+        logits = baseline._step(attend, torch.arange(3))
+    np.testing.assert_allclose(logits.float(), decoder.logits.numpy(), atol=0.1)  # they are near 1

@@ -89,7 +89,7 @@ def test_runs_that_wrap_around_the_history_lose_nothing(folder):
 
 
 def test_cancelling_frees_the_row_and_disturbs_no_other(load):
-    model = load(max_batch=1)
+    model = load(cache_tokens=32)  # one request at a time
     expected = submit(model, 3).wait().tokens
     running, waiting, last = submit(model, 1), submit(model, 0), submit(model, 3)
     model.step(2)

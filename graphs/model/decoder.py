@@ -9,17 +9,39 @@ from stepgraph.graphs.attention import DecodeAttention
 from stepgraph.graphs.graph import record, scope
 from stepgraph.graphs.model.forward import Activations, Forward, attention_keywords
 from stepgraph.graphs.model.weights import Weights
+from stepgraph.kernels.loop import STEER
 from stepgraph.kernels.model.ending import Ending, Then
-from stepgraph.kernels.model.product import product_launch
-from stepgraph.kernels.model.rows import CHOICE, finish_launch, sample_launch
+from stepgraph.kernels.model.product import choose_tiling, product_launch, product_template
+from stepgraph.kernels.model.rows import (
+    CHOICE,
+    SAMPLE,
+    embed_template,
+    finish_launch,
+    sample_launch,
+)
 from stepgraph.runtime.array import Array, asarray, empty, zeros
 from stepgraph.runtime.dtypes import FLOAT32, INT32, UINT8, HostArray
+from stepgraph.runtime.launch import Template
 from stepgraph.runtime.libraries import NATIVE
 from stepgraph.runtime.memory import round_up
 from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.streams import Stream
 
 MOST_STEPS = 256  # of one run, whose tokens the device holds until the host takes them
+
+
+def decoder_templates(weights: Weights, rows: int) -> list[Template]:
+    """The step's kernels apart from attention's, so that they can compile side by side."""
+    model, dtype, properties = weights.architecture, weights.dtype, weights.device.properties
+    products = (
+        (model.qkv_width, Then.STORE if model.head_norm else Then.ROTATE),
+        (model.hidden, Then.ADD),
+        (2 * model.inner, Then.ACTIVATE),
+        (model.vocabulary, Then.STORE),
+    )
+    tilings = {(then, choose_tiling(rows, size, then, properties)) for size, then in products}
+    others = [embed_template(dtype), SAMPLE, STEER]
+    return [product_template(dtype, *each) for each in tilings] + others
 
 
 class Decoder:

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from stepgraph.graphs.model.architecture import read_architecture
 from stepgraph.graphs.model.config import reading
-from stepgraph.graphs.model.decoder import MOST_STEPS, Decoder
+from stepgraph.graphs.model.decoder import MOST_STEPS, Decoder, decoder_templates
 from stepgraph.graphs.model.files import SETTINGS, WEIGHTS, Checkpoint, find_folder
 from stepgraph.graphs.model.forward import PAGE_SIZE, cache_shape
-from stepgraph.graphs.model.prompts import Prefiller
+from stepgraph.graphs.model.prompts import Prefiller, prefiller_templates
 from stepgraph.graphs.model.request import (
     Request,
     checked_choice,
@@ -25,6 +25,7 @@ from stepgraph.kernels.model.product import MOST_ROWS
 from stepgraph.runtime.array import empty
 from stepgraph.runtime.device import get_device
 from stepgraph.runtime.dtypes import BFLOAT16, FLOAT32, get_dtype
+from stepgraph.runtime.launch import load
 from stepgraph.runtime.memory import ceil_div
 
 _USUAL_MAX_LENGTH = 8192
@@ -39,6 +40,8 @@ class Model:
     ) -> None:
         self.device, self.dtype = weights.device.name, weights.dtype
         self.max_batch, self.max_length = max_batch, max_length
+        templates = decoder_templates(weights, max_batch) + prefiller_templates(weights.dtype)
+        load(templates, weights.device)
         cache = empty(cache_shape(weights, pages), weights.dtype, weights.device)
         decoder = Decoder(weights, cache, max_batch, max_length)
         prefiller = Prefiller(weights, cache, max_batch, max_length, decoder.stream)

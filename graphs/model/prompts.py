@@ -8,12 +8,13 @@ import numpy as np
 from stepgraph.graphs.model.forward import Activations, Forward, attention_keywords
 from stepgraph.graphs.model.weights import Weights
 from stepgraph.graphs.prefill_attention import PrefillAttention
-from stepgraph.kernels.model.ending import Ending
-from stepgraph.kernels.model.rows import finish_launch
+from stepgraph.kernels.model.ending import Ending, Then
+from stepgraph.kernels.model.rows import finish_launch, finish_template
 from stepgraph.kernels.twins.model import multiply
 from stepgraph.runtime.array import Array, empty
 from stepgraph.runtime.cublas import Cublas
-from stepgraph.runtime.dtypes import FLOAT32, INT32, HostArray
+from stepgraph.runtime.dtypes import FLOAT32, INT32, DType, HostArray
+from stepgraph.runtime.launch import Template
 from stepgraph.runtime.libraries import NATIVE
 from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.streams import Stream
@@ -39,6 +40,10 @@ def _chunks(sizes: Sequence[int], most: int) -> Iterator[list[Piece]]:
                 chunk, room = [], most
     if chunk:
         yield chunk
+
+
+def prefiller_templates(dtype: DType) -> list[Template]:
+    return [finish_template(dtype, then) for then in (Then.ROTATE, Then.ADD, Then.ACTIVATE)]
 
 
 class Prefiller:

@@ -112,9 +112,11 @@ class Request:
 
     def _decode(self) -> list[str]:
         """Apart from `_take`, so that it is done while the GPU runs."""
-        stop = len(self.tokens) - (self.reason == "stop")
-        self._pieces += filter(None, map(self._read, self.tokens[self._decoded : stop]))
-        self._decoded = max(stop, self._decoded)
+        new = self.tokens[self._decoded :]
+        self._decoded += len(new)
+        if new and new[-1] in self._choice["stop_tokens"]:
+            new.pop()
+        self._pieces += filter(None, map(self._read, new))
         return self._pieces
 
     @property

@@ -21,9 +21,10 @@ struct ProductArguments {
   int depth_bytes;
   int pass_features;
   int lead;  // the next kernel may start once this many stages are left
-  int next_bytes;
+  int next_pieces;
+  int next_stride;
   int next_lead;
-  int own;
+  long long* trace;
 };
 
 template <class Config>
@@ -193,16 +194,13 @@ void store_squares(const Ending& ending, float (&squares)[S::kPairs]) {
   });
 }
 
-inline void prefetch(const char* source, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-#endif
-}
-
 inline void prefetch_next(const ProductArguments& args) {
-  constexpr int kPiece = 4096;
-  const int at = (threadIdx.x * gridDim.x + blockIdx.x) * kPiece;
-  if (at + kPiece <= args.next_bytes) prefetch(args.next + at, kPiece);
+#if __CUDA_ARCH__ >= 900
+  const int piece = (threadIdx.x % 32 * 8 + threadIdx.x / 32) * gridDim.x + blockIdx.x;
+  if (piece < args.next_pieces) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], 4096;" ::"l"(args.next + 1ll * piece * args.next_stride));
+  }
+#endif
 }
 
 template <class Config>
@@ -214,17 +212,20 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
   const Ending& ending = args.ending;
   const int length = threadIdx.x % 32 < S::kRows ? __ldcg(args.lengths + threadIdx.x % 32) : 0;
 
+  const auto mark = [&](int i) {
+    if (args.trace && threadIdx.x == 0) {
+      long long now; unsigned sm;
+      asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)::"memory");
+      asm volatile("mov.u32 %0, %smid;" : "=r"(sm));
+      args.trace[blockIdx.x * 8 + i] = now;
+      args.trace[blockIdx.x * 8 + 7] = sm;
+    }
+  };
+  mark(0);
   Cursor<S> early{args}, cursor{args};
 #pragma unroll 1
   for (int i = 0; i < S::kStages; ++i, early.advance()) {
     early.load_weights(ring + i * S::kStageBytes);
-  }
-#pragma unroll 1
-  for (int i = 0; i < args.own && !early.done(); ++i, early.advance()) {
-    if (threadIdx.x < early.features()) {
-      prefetch(args.weights + 1ll * (early.first + threadIdx.x) * args.depth_bytes + early.byte,
-               min(S::kLineBytes, args.depth_bytes - early.byte));
-    }
   }
   if (args.next_lead < 0) prefetch_next(args);
   const unsigned live_rows = __ballot_sync(kAllLanes, length > 0);
@@ -232,7 +233,9 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
   const int stride = gridDim.x * args.pass_features;
   int left = stages * ceil_div(ending.features - cursor.first, stride);
   const int prefetch_at = min(left, args.next_lead);
+  mark(1);
   wait_for_previous();
+  mark(2);
   if (left <= args.lead) release_next();
 #pragma unroll 1
   for (int i = 0; i < S::kStages; ++i, cursor.advance()) {
@@ -265,12 +268,14 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
       if (left-- == args.lead) release_next();
       cute::cp_async_wait<S::kStages - 1>();
       __syncthreads();
+      if (i == 1 && first < stride) mark(3);
       sums.add(stage);
       __syncthreads();
       if (i == stages) break;
       refill();
     }
 
+    if (!left) mark(4);
     auto& slices = *reinterpret_cast<typename S::Slices*>(stage);
     sums.store(slices);
     __syncthreads();
@@ -290,6 +295,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
     refill();
   }
   if constexpr (S::kThen == kAdd) store_squares<S>(ending, squares);
+  mark(5);
 }
 
 }  // namespace stepgraph

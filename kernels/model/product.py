@@ -42,18 +42,21 @@ def tuned(name: str, role: str, default: int) -> int:
     return TUNE.get(f"{role}.{name}", TUNE.get(name, default))
 
 
-def choose_tiling(rows: int, features: int, then: Then, properties: Properties, role: str = "") -> Tiling:
+def choose_tiling(
+    rows: int, features: int, then: Then, properties: Properties, role: str = ""
+) -> Tiling:
     share = ceil_div(features, min(properties.multiprocessors, SQUARE_PARTS))
-    warps, slice_bytes = tuned("warps", role, 8), tuned("slice", role, 128)
+    slice_bytes = tuned("slice", role, 128)
     tiles = 1
-    most = min(warps, 4 if then is Then.ADD else 8)
-    while tiles < most and 16 * tiles < min(share, max(tuned("wide", role, 32), 4 * rows)):
+    most = 4 if then is Then.ADD else 8
+    while tiles < most and 16 * tiles < min(share, tuned("wide", role, max(32, 4 * rows))):
         tiles *= 2
-    stage_bytes = Tiling(rows, tiles, 1, warps, slice_bytes).stage_bytes
+    stage_bytes = Tiling(rows, tiles, 1, 8, slice_bytes).stage_bytes
+    ring = 200 if rows > 8 else 120 if then is Then.STORE else 72
     stages = max(
-        2, min(tuned("ring", role, 110) << 10, properties.shared_bytes - 1024) // stage_bytes
+        2, min(tuned("ring", role, ring) << 10, properties.shared_bytes - 1024) // stage_bytes
     )
-    return Tiling(rows, tiles, stages, warps, slice_bytes)
+    return Tiling(rows, tiles, stages, 8, slice_bytes)
 
 
 @functools.cache
@@ -73,7 +76,12 @@ def product_template(dtype: DType, then: Then, tiling: Tiling) -> Template:
 
 
 def product_launch(
-    weights: Strided, inputs: Strided, lengths: Strided, ending: Ending, role: str = "", following: Strided | None = None
+    weights: Strided,
+    inputs: Strided,
+    lengths: Strided,
+    ending: Ending,
+    role: str = "",
+    following: Strided | None = None,
 ) -> Launch:
     device, (features, depth) = weights.place, weights.shape
     tiling = choose_tiling(inputs.shape[0], features, ending.then, device.properties, role)
@@ -90,15 +98,22 @@ def product_launch(
         depth_bytes=depth * weights.dtype.itemsize,
         pass_features=pass_features,
         lead=max(1, tiling.stages + tuned("lead", role, 2)),
-        own=tuned("own", role, 0),
+        trace=TUNE.get(f"trace{weights.pointer}", 0),
         next_lead=tuned("next_lead", role, tiling.stages),
     )
     if following is not None:
         args.next = following.pointer
-        args.next_bytes = min(following.nbytes, tuned("next", role, 0) << 20)
+        args.next_stride = min(4096 * tuned("spread", role, 1), following.nbytes)
+        args.next_pieces = min(following.nbytes // args.next_stride, tuned("next", role, 0) << 8)
     grid = min(blocks, ceil_div(features, pass_features)), 1
     keep = weights, inputs, lengths, following, *ending.arrays.values()
     template = product_template(weights.dtype, ending.then, tiling)
     return InputLaunch(
-        template, device, grid, 32 * tiling.warps, args, keep, programmatic=bool(tuned("pdl", role, True))
+        template,
+        device,
+        grid,
+        32 * tiling.warps,
+        args,
+        keep,
+        programmatic=bool(tuned("pdl", role, True)),
     )

@@ -69,6 +69,7 @@ class Baseline:
     def prepare(self, problem: Problem) -> None:
         """Reorders the problem's keys in place."""
         self._data = data = Tensors(problem)
+        self._nothing = torch.zeros_like(self._table[: len(data.q)])
         for keys, _ in data.caches:
             keys.copy_(_unpaired(keys, 3, self._model.head_dim))
         positions, size = problem.lengths - 1, problem.case.page_size
@@ -95,7 +96,6 @@ class Baseline:
         """A step's time, and the logits of the step in which row r has token r."""
         data, device = self._data, self._data.problem.device
         attend, tokens = peer.build(data), torch.arange(len(data.q), device=data.q.device)
-        self._nothing = torch.zeros_like(self._table[tokens])
         with torch.no_grad():
             logits = self._step(attend, tokens).float().cpu().numpy()
             graph, _ = capture(torch, lambda _: self._step(attend, tokens), 1)
