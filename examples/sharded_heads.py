@@ -10,7 +10,6 @@ import sys
 
 import torch
 import torch.distributed as dist
-import torch.distributed.run
 from common import DIM, HEADS, KV_HEADS, PAGE_SIZE, SHAPE, choose_device
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -20,10 +19,12 @@ BATCH, COLUMNS, STEPS, WIDTH = 3, 2, 20, 256
 
 device = choose_device(torch.cuda.is_available())
 if "RANK" not in os.environ:
+    from torch.distributed.run import main as torchrun
+
     sys.stdout.flush()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     here = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    sys.exit(torch.distributed.run.main([*here, __file__, device]))
+    sys.exit(torchrun([*here, __file__, device]))
 
 # NCCL needs a GPU for each rank. With gloo, ranks can share one.
 gpus = 0 if device == "cpu" else torch.cuda.device_count()
@@ -66,7 +67,7 @@ for step in range(STEPS):
     history = (each[: step + 1].permute(1, 2, 0, 3).float() for each in (ks, vs))
     dense = scaled_dot_product_attention(qs[step, :, :, None].float(), *history, enable_gqa=True)
     expected = torch.einsum("bhd,whd->bw", dense[:, :, 0], combine.float())
-    torch.testing.assert_close(x, expected, atol=0.01, rtol=0.01)
+    assert torch.allclose(x, expected, atol=0.01, rtol=0.01)
 
 attention.check()
 dist.barrier()

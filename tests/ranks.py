@@ -1,4 +1,4 @@
-"""One rank of test_adapter_distributed.py, under torchrun. Every rank checks the whole result."""
+"""One rank of test_adapter_distributed.py. Every rank checks the whole result."""
 
 import sys
 
@@ -66,11 +66,12 @@ def merge_prefill(device):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    device, meeting, rank = sys.argv[1:]
+    dist.init_process_group("gloo", meeting, world_size=2, rank=int(rank))
     torch.manual_seed(0)
     results = [None, None]
-    dist.all_gather_object(results, decode(sys.argv[1]).cpu())
+    dist.all_gather_object(results, decode(device).cpu())
     assert torch.equal(*results)
-    merge_prefill(sys.argv[1])
-    print(f"rank {dist.get_rank()} passed\n", end="")
+    merge_prefill(device)
     dist.destroy_process_group()
+    print("passed")

@@ -55,8 +55,8 @@ def assert_close(actual, expected, tolerance=1e-2, axes=-1):
 
 
 def assert_logs_close(actual, expected, tolerance=1e-2):
-    assert actual.dtype == torch.float32
-    torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=tolerance, rtol=0)
+    assert (actual.dtype, actual.shape) == (torch.float32, expected.shape)
+    assert torch.allclose(actual.cpu().double(), expected.double(), atol=tolerance, rtol=0)
 
 
 def assert_gradients_close(out, expected, inputs):

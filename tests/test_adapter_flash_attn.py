@@ -166,7 +166,7 @@ class Step:
         assert_close(result[0], out)
         assert_logs_close(result[1], lse.transpose(1, 2))
         for ours, copy in zip(self.cache, self.copies, strict=True):
-            torch.testing.assert_close(ours, copy, atol=rounding, rtol=0)
+            assert torch.allclose(ours, copy, atol=rounding, rtol=0)
 
 
 @pytest.mark.parametrize("layout", ["dense", "head-major", "joint", "sliced", "unlike", "paged"])

@@ -14,6 +14,7 @@ from tensors import (
     KV_HEADS,
     PAGE_SIZE,
     Pages,
+    assert_close,
     captured,
     integers,
     random,
@@ -114,7 +115,7 @@ def test_an_unaligned_tensor_of_the_same_form_takes_its_own_kernel(device):
     for name in "out", "k_pages":
         like = calls.arguments[name]
         shifted = like.new_empty(like.numel() + 1)[1:].view(like.shape).copy_(like)
-        torch.testing.assert_close(calls.attention(**calls.arguments | {name: shifted}), expected)
+        assert_close(calls.attention(**calls.arguments | {name: shifted}), expected)
 
 
 def test_numbers_are_read_again_and_old_forms_are_dropped(device, preparations, monkeypatch):
