@@ -1,8 +1,7 @@
 """Checks users' arguments and turns them into views. An error names the argument."""
 
-import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,11 @@ from stepgraph.kernels.operands import INDEX_DTYPES, LARGEST_INT, PerHead
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import FLOAT8, FLOAT32, INT64, UINT8, DType, HostArray
 from stepgraph.runtime.queue import Queue, active
-from stepgraph.runtime.strided import Strided, check_writable, layout
+from stepgraph.runtime.strided import Strided, check_writable, layout, overlap
 from stepgraph.runtime.views import view
 
-_FLOAT32_RANGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_SMALLEST_NUMBER = float(np.finfo(np.float32).tiny)
+_LARGEST_NUMBER = 1e38  # kernels multiply by log2(e) in float32
 
 Indices = Strided | HostArray  # on the device, or on the host, where they can be checked at once
 
@@ -39,6 +39,18 @@ def checked(
     return found
 
 
+def check_apart(written: Mapping[str, Strided | None], read: Mapping[str, Strided | None]) -> None:
+    """No array that is written may share memory with another of these."""
+    others = {name: each for name, each in read.items() if each is not None}
+    for name, array in written.items():
+        if array is None:
+            continue
+        for other, found in others.items():
+            if overlap(array, found):
+                raise ValueError(f"{name} must share no memory with {other}")
+        others[name] = array
+
+
 def _either(choices: Sequence[object]) -> str:
     return " or ".join(dict.fromkeys(map(str, choices)))
 
@@ -46,12 +58,12 @@ def _either(choices: Sequence[object]) -> str:
 def checked_number(value: Any, name: str, *, positive: bool = False) -> float:
     if type(value) is not float and (type(value) is bool or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    number = float(value)
-    if not math.isfinite(number) or abs(number) > _FLOAT32_RANGE[1]:
-        raise ValueError(f"{name} must be finite in float32, got {value}")
-    if positive and number < _FLOAT32_RANGE[0]:
+    number = value if type(value) is int else float(value)
+    if not abs(number) <= _LARGEST_NUMBER:
+        raise ValueError(f"{name} must be finite, and at most 1e38 in size, got {value}")
+    if positive and number < _SMALLEST_NUMBER:
         raise ValueError(f"{name} must be positive, got {value}")
-    return number
+    return float(number)
 
 
 def checked_scale(value: Any, name: str, cache: Cache) -> PerHead:
@@ -97,8 +109,12 @@ def checked_cache(
 
 
 def _from_list(values: Any, name: str, axes: int) -> HostArray:
-    if axes == 2 and all(isinstance(row, list | tuple | np.ndarray) for row in values):
+    if axes == 2 and all(
+        isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in values
+    ):
         rows = [_from_list(row, name, 1) for row in values]
+        if any(row.ndim != 1 for row in rows):
+            raise ValueError(f"{name} must be a list of lists of integers, but is nested deeper")
         table = np.full((len(rows), max(map(len, rows), default=0)), -1, INT64)
         for padded, row in zip(table, rows, strict=True):
             padded[: len(row)] = row

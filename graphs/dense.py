@@ -101,6 +101,6 @@ def dense_attention_backward(
     causal = checked_flag(causal, "causal")
     scores = {"scale": scale, "sinks": sinks, "soft_cap": soft_cap, "alibi_slopes": alibi_slopes}
     call = _checked(q, k, v, window, out=out, lse=lse, writes=False, **scores)
-    results = {"dq": (q, dq), "dk": (k, dk), "dv": (v, dv), "d_sinks": (sinks, None)}
+    targets = {"dq": dq, "dk": dk, "dv": dv}
     with call.queue(stream) as queue:
-        return run_backward(queue, *call, causal, call.plan, d_out, results)
+        return run_backward(queue, *call, causal, call.plan, d_out, (q, k, v, sinks), targets)

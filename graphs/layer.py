@@ -4,7 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from stepgraph.graphs.checks import checked, checked_cache, checked_number, checked_scale
+from stepgraph.graphs.checks import (
+    check_apart,
+    checked,
+    checked_cache,
+    checked_number,
+    checked_scale,
+)
 from stepgraph.graphs.step import Step
 from stepgraph.kernels.attend import Layer, attend_launches, can_chain
 from stepgraph.kernels.cache import Cache
@@ -16,7 +22,7 @@ from stepgraph.runtime.dtypes import BOOL, FLOAT32, DType
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.named import Named, field_use, find_uses
 from stepgraph.runtime.queue import Queue
-from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.strided import Strided, is_same
 from stepgraph.runtime.views import view
 
 
@@ -152,7 +158,7 @@ def checked_options(
         raise ValueError("new_k and new_v must be given together")
     dtype, rows, heads = q.dtype, q.shape[:-2], q.shape[-2]
     tokens = rows[1] if q.ndim == 4 else 1
-    return Layer(
+    layer = Layer(
         q=q,
         cache=cache,
         out=optional(out, "out", [dtype], (*rows, heads, cache.value_dim), writes),
@@ -167,6 +173,22 @@ def checked_options(
         v_scale=_scale(v_scale, "v_scale", cache),
         tree_mask=optional(tree_mask, "tree_mask", [BOOL], (rows[0], tokens, tokens)),
     )
+    if writes:
+        # A query is read before its own result is written, so `out` may be `q` itself.
+        in_place = layer.out is not None and is_same(layer.out, q)
+        check_apart({"out": layer.out, "lse": layer.lse}, inputs_of(layer, None if in_place else q))
+    return layer
+
+
+def inputs_of(layer: Layer, q: Strided | None) -> dict[str, Strided | None]:
+    keys, values = layer.cache.keys, layer.cache.values
+    return {
+        "q": q,
+        "the keys": keys,
+        "the values": values,
+        "new_k": layer.new_k,
+        "new_v": layer.new_v,
+    }
 
 
 def enqueue_layer(queue: Queue, state: StepState, workspace: Strided, layer: Layer) -> None:

@@ -10,9 +10,11 @@ from stepgraph.graphs.checks import checked
 from stepgraph.graphs.loop_graph import LoopGraph
 from stepgraph.graphs.recording import Recording
 from stepgraph.kernels.attend import SplitArguments
+from stepgraph.kernels.geometry import MAX_LENGTH
 from stepgraph.kernels.loop import MOST_ROOMS, Mailbox, Run, steer_launches
 from stepgraph.kernels.operands import INDEX_DTYPES, LARGEST_INT
 from stepgraph.kernels.plan import PlanArguments, StepState
+from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.runtime.dtypes import BOOL, UINT8
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.memory import Buffer
@@ -23,11 +25,11 @@ from stepgraph.runtime.streams import Event
 from stepgraph.runtime.strided import Strided
 
 
-def _checked_count(value: Any, name: str) -> int:
+def _checked_count(value: Any, name: str, most: int = LARGEST_INT) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if not 0 <= int(value) <= LARGEST_INT:
-        raise ValueError(f"{name} must be from 0 to {LARGEST_INT}, got {value}")
+    if not 0 <= int(value) <= most:
+        raise ValueError(f"{name} must be from 0 to {most}, got {value}")
     return int(value)
 
 
@@ -79,6 +81,8 @@ class _Program:
         self.states = [each for each in recording.held if isinstance(each, StepState)]
         rooms = []
         if lengths is not None:
+            if any(isinstance(each, PrefillState) for each in recording.held):
+                raise ValueError("a loop with lengths cannot plan the prefill that the graph holds")
             _check_rows(rooms := self.states, lengths)
         self.start, self.after = steer_launches(device, mailbox, rooms, lengths, stop, advance)
         self.fence: Buffer | None = Buffer(device, 1)
@@ -123,7 +127,7 @@ class Loop:
         self._graph = graph  # which would release the recording if it were collected
         self._recording = recording
         self._mailbox = Mailbox(device)
-        advance = _checked_count(advance, "advance")
+        advance = _checked_count(advance, "advance", MAX_LENGTH)
         self._program = program = _Program(recording, self._mailbox, lengths, stop, advance)
         self._release = weakref.finalize(self, program.release)
         self._release.atexit = False  # the driver may be gone by then

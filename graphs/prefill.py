@@ -1,6 +1,5 @@
 """`prefill` and `prefill_backward`: plan and attend in one call, with state of their own."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from stepgraph.graphs.step import Step, check_limits, check_rows
 from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.geometry import Geometry
 from stepgraph.kernels.prefill.plan import PrefillState
+from stepgraph.kernels.prefill.problem import token_count
 from stepgraph.runtime.dtypes import FLOAT8, INT64, get_dtype
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.queue import Queue, library_of
@@ -32,6 +32,8 @@ class _Checked(NamedTuple):
         return Queue(self.layer.q.place, stream, library_of((*self.layer.arrays, *self.step)))
 
     def plan(self, queue: Queue, state: PrefillState) -> Launch:
+        if queue.recorder is not None:
+            queue.recorder.hold(state)  # for a loop to refuse
         return state.launch(*self.step.on_device(queue, state), self.layer.q)
 
 
@@ -41,7 +43,7 @@ def _checked(
     q, k_pages, v_pages, table, lengths, starts = arrays
     queries = checked_queries(q, "[(batch,) tokens, query_heads, head_dim]")
     check_ragged_or_even(queries, starts is not None)
-    device, even, tokens = queries.place, starts is None, math.prod(queries.shape[:-2])
+    device, even, tokens = queries.place, starts is None, token_count(queries)
     stored = None if kv_dtype is None else get_dtype(kv_dtype, "kv_dtype")
     cache = checked_cache(k_pages, v_pages, device, stored, written=False)
     step = checked_prefill_step(device, lengths, table, starts, tokens, "the tokens of q")
@@ -148,11 +150,8 @@ def prefill_backward(
     )
     if call.geometry.kv_dtype == FLOAT8:
         raise TypeError(f"k_pages must have q's dtype for gradients, got {FLOAT8}")
-    results = {
-        "dq": (q, dq),
-        "dk_pages": (k_pages, dk_pages),
-        "dv_pages": (v_pages, dv_pages),
-        "d_sinks": (sinks, None),
-    }
+    inputs = q, k_pages, v_pages, sinks
+    targets = {"dq": dq, "dk_pages": dk_pages, "dv_pages": dv_pages}
     with call.queue(stream) as queue:
-        return run_backward(queue, call.geometry, call.layer, causal, call.plan, d_out, results)
+        geometry, layer, _ = call
+        return run_backward(queue, geometry, layer, causal, call.plan, d_out, inputs, targets)

@@ -13,7 +13,7 @@ from stepgraph.graphs.prefill_call import (
 from stepgraph.kernels.geometry import Geometry, checked_count, make_geometry
 from stepgraph.kernels.prefill.forward import forward_limits, forward_template, store_template
 from stepgraph.kernels.prefill.plan import PREFILL_PLAN, PrefillState
-from stepgraph.kernels.prefill.problem import Call, variant_of
+from stepgraph.kernels.prefill.problem import Call, token_count, variant_of
 from stepgraph.runtime.copy import copy_template
 from stepgraph.runtime.device import get_device
 from stepgraph.runtime.dtypes import UINT8
@@ -132,6 +132,8 @@ class PrefillAttention(PlannedAttention):
         def enqueue(queue: Queue) -> None:
             if self._ragged is not None and not queue.capturing:
                 check_ragged_or_even(layer.q, self._ragged)
+            if queue.recorder is not None:
+                queue.recorder.hold(self._state)  # for a loop to refuse
             plans = [self._state.even_launch(layer.q)] if layer.q.ndim == 4 else []
             enqueue_prefill(queue, Call(self._state, layer, self._causal), *plans)
 
@@ -145,5 +147,5 @@ class PrefillAttention(PlannedAttention):
             )
         if q.ndim == 4 and q.shape[0] > geometry.max_batch:
             raise ValueError(f"q has {q.shape[0]} rows, but max_batch is {geometry.max_batch}")
-        if (tokens := q.size // (head[0] * head[1])) > self._max_tokens:
+        if (tokens := token_count(q)) > self._max_tokens:
             raise ValueError(f"q has {tokens} tokens, but max_tokens is {self._max_tokens}")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.graphs.checks import check_range, checked, checked_indices
-from stepgraph.graphs.layer import mark_named_numbers
+from stepgraph.graphs.checks import check_apart, check_range, checked, checked_indices
+from stepgraph.graphs.layer import inputs_of, mark_named_numbers
 from stepgraph.graphs.step import Step, checked_step
 from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.cache import Cache
@@ -19,7 +19,7 @@ from stepgraph.kernels.prefill.backward import (
 )
 from stepgraph.kernels.prefill.forward import forward_launches, forward_limits
 from stepgraph.kernels.prefill.plan import Limits, PrefillState
-from stepgraph.kernels.prefill.problem import Call
+from stepgraph.kernels.prefill.problem import Call, token_count
 from stepgraph.runtime.array import result_like
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import FLOAT32, INT64, UINT8
@@ -85,10 +85,6 @@ def _own_state(queue: Queue, limits: Limits) -> PrefillState:
     return PrefillState(limits, queue.scratch((limits.size,), UINT8))
 
 
-def _tokens(layer: Layer) -> int:
-    return int(np.prod(layer.q.shape[:-2]))
-
-
 def run_forward(
     queue: Queue,
     geometry: Geometry,
@@ -100,7 +96,9 @@ def run_forward(
 ) -> Any:
     """A whole call with state of its own. `given` is the caller's `q`, `out` and `lse`."""
     q, out, lse = given
-    state = _own_state(queue, forward_limits(geometry, _tokens(layer), queue.device.properties))
+    state = _own_state(
+        queue, forward_limits(geometry, token_count(layer.q), queue.device.properties)
+    )
     plan = planner(queue, state)
     if out is None:
         out = result_like(q, layer.q, layer.out_shape, layer.q.dtype, queue)
@@ -119,26 +117,32 @@ def run_backward(
     causal: bool,
     planner: Planner,
     d_out: Any,
-    results: dict[str, tuple[Any, Any]],
+    inputs: tuple[Any, Any, Any, Any],
+    targets: dict[str, Any],
 ) -> tuple[Any, ...]:
-    """`results` has, for each gradient's name, the caller's input and where it goes, or None."""
+    """`inputs` are the caller's queries, keys, values and sinks. `targets` has the names of the
+    first three gradients, and where each goes or None.
+    """
     device, cache = queue.device, layer.cache
     if layer.out is None or layer.lse is None:
         raise TypeError("out and lse must be those of the forward call, got None")
     upstream = checked(d_out, "d_out", device, [geometry.dtype], layer.out_shape)
-    state = _own_state(queue, backward_limits(geometry, _tokens(layer), device.properties))
+    state = _own_state(queue, backward_limits(geometry, token_count(layer.q), device.properties))
     plan = planner(queue, state)
-    inputs = layer.q, cache.keys, cache.values, layer.sinks
-    made, views = [], []
-    for (name, (like, target)), found in zip(results.items(), inputs, strict=True):
+    made, views = [], dict[str, Strided]()
+    founds = layer.q, cache.keys, cache.values, layer.sinks
+    wanted = targets | {"d_sinks": None}
+    for (name, target), like, found in zip(wanted.items(), inputs, founds, strict=True):
         if found is None:
             continue
         if target is None:
             target = result_like(like, found, found.shape, found.dtype, queue)
         made.append(target)
-        views.append(checked(target, name, device, [found.dtype], found.shape, written=True))
-    d_cache = Cache(views[1], views[2], cache.dtype)
-    gradients = Gradients(upstream, views[0], d_cache, views[3] if len(views) > 3 else None)
+        views[name] = checked(target, name, device, [found.dtype], found.shape, written=True)
+    read = {"d_out": upstream, "out": layer.out, "lse": layer.lse}
+    check_apart(views, inputs_of(layer, layer.q) | read)
+    dq, dk, dv, *d_sinks = views.values()
+    gradients = Gradients(upstream, dq, Cache(dk, dv, geometry.dtype), *d_sinks)
     call = Call(state, layer, causal)
     scratch = queue.scratch((sum(scratch_floats(call)),), FLOAT32)
     _submit(queue, layer, (plan,), backward_launches(call, gradients, scratch))

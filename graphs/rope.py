@@ -13,7 +13,7 @@ from stepgraph.runtime.array import result_like
 from stepgraph.runtime.device import CPU
 from stepgraph.runtime.dtypes import FLOAT32, HostArray, get_dtype
 from stepgraph.runtime.queue import Queue, library_of
-from stepgraph.runtime.strided import Strided, layout
+from stepgraph.runtime.strided import Strided, is_same, layout, overlap
 from stepgraph.runtime.views import view
 
 _USUAL_BASE = 10000.0
@@ -75,9 +75,7 @@ def _checked_frequencies(frequencies: Any, base: Any, x: Strided) -> Strided | H
 
 def _check_out(out: Any, x: Strided, name: str) -> None:
     found = checked(out, "out", x.place, [x.dtype], x.shape, written=True)
-    steps = zip(x.shape, x.strides, found.strides, strict=True)
-    same = found.pointer == x.pointer and all(n == 1 or ours == its for n, ours, its in steps)
-    if not same and np.shares_memory(layout(found), layout(x)):
+    if overlap(found, x) and not is_same(found, x):
         raise ValueError(f"out must be {name} itself, or share no memory with it")
 
 

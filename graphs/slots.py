@@ -17,6 +17,7 @@ from stepgraph.kernels.operands import FLOAT_DTYPES
 from stepgraph.kernels.slots import slots_launch
 from stepgraph.runtime.dtypes import BFLOAT16, FLOAT8, FLOAT16, UINT8, get_dtype
 from stepgraph.runtime.queue import Queue, library_of
+from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.views import view
 
 
@@ -39,6 +40,15 @@ def _checked_slots(slots: Any, name: str, cache: Cache) -> Indices:
     return found
 
 
+def _check_distinct(slots: Indices, name: str, partners: Indices | None = None) -> None:
+    """Two tokens for one slot could leave it one's key and the other's value."""
+    if not isinstance(slots, np.ndarray) or isinstance(partners, Strided):
+        return
+    written = np.sort(slots[(slots >= 0) & (partners is None or partners >= 0)])
+    if len(twice := written[1:][written[1:] == written[:-1]]):
+        raise ValueError(f"{name} holds {twice[0]} more than once")
+
+
 def append(
     k_pages: Any,
     v_pages: Any,
@@ -58,6 +68,7 @@ def append(
     cache = _checked_cache(k_pages, v_pages, kv_dtype)
     device = cache.keys.place
     where = _checked_slots(slots, "slots", cache)
+    _check_distinct(where, "slots")
     dtypes = [BFLOAT16, FLOAT16] if cache.dtype == FLOAT8 else [cache.dtype]
     tokens = where.shape[0], cache.heads
     keys = checked(new_k, "new_k", device, dtypes, (*tokens, cache.head_dim))
@@ -72,7 +83,7 @@ def append(
 def copy_slots(
     k_pages: Any, v_pages: Any, source: Any, destination: Any, *, stream: object = None
 ) -> None:
-    """Copies each slot of `source` to that of `destination`, reading all before it writes any.
+    """Copies slots of `source` to the distinct ones of `destination`, reading all first.
 
     A pair with a negative slot is skipped. Slots past the cache are treated as in `append`.
     """
@@ -84,6 +95,7 @@ def copy_slots(
         raise ValueError(
             f"destination must have the shape of source, {origins.shape}, got {targets.shape}"
         )
+    _check_distinct(targets, "destination", origins)
     if not origins.size:
         return
     with Queue(cache.keys.place, stream, library_of((cache.keys, origins))) as queue:

@@ -1,5 +1,6 @@
 """What a step keeps on the device between `update` and its layers, laid out in one block."""
 
+import itertools
 from typing import Any
 
 from stepgraph.kernels.geometry import Geometry
@@ -48,11 +49,10 @@ class State:
     ) -> None:
         self.geometry = geometry
         self.memory = memory
-        self.plan = struct(max_batch=geometry.max_batch, columns=geometry.table_columns)
-        pointer = memory.pointer
-        for name, size in sections.items():
-            setattr(self.plan, name, pointer)
-            pointer += size
+        starts = itertools.accumulate(sections.values(), initial=memory.pointer)
+        self.addresses = dict(zip(sections, starts, strict=False))
+        pointers = {name: at for name, at in self.addresses.items() if hasattr(struct, name)}
+        self.plan = struct(max_batch=geometry.max_batch, columns=geometry.table_columns, **pointers)
         self.errors = self._integers(self.plan.errors, geometry.max_batch)
         self.table = self._integers(self.plan.table, geometry.max_batch, geometry.table_columns)
         self.plan_grid = 1 + min(geometry.max_batch, _MOST_ROW_BLOCKS), 1

@@ -71,7 +71,9 @@ class Array(Strided):
 
     def view(self, dtype: Any) -> "Array":
         """The same bytes as another type."""
-        return self._viewing(layout(self).view(get_dtype(dtype)))
+        other = self._viewing(layout(self).view(get_dtype(dtype)))
+        view(other, "the view")  # checks its alignment
+        return other
 
     def fill(self, value: float, *, stream: object = None) -> "Array":
         """Sets every element, in stream order. Recordable."""
@@ -107,9 +109,9 @@ class Array(Strided):
 
     def numpy(self) -> HostArray:
         """A copy on the host. Waits for all work on the device."""
+        _wait_for(self.place)
         if not self.place.is_gpu:
             return layout(self).copy()
-        _wait_for(self.place)
         host = np.empty(self.shape, self.dtype)
         dense = self if is_dense(self) else Strided.allocate(self.place, self.shape, self.dtype)
         with immediately(self.place) as stream:
@@ -172,14 +174,17 @@ class Array(Strided):
 
 def _from_python(values: Any, name: str, dtype: DType | None = None) -> HostArray:
     try:
-        return np.array(values, dtype)
+        made = np.array(values, dtype)
+        if made.dtype.kind in "iu" and (made != np.array(values)).any():
+            raise ValueError(f"{made.dtype} holds no fractions")
+        return made
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{name} cannot be made an array: {error}") from None
 
 
 def _wait_for(device: Device) -> None:
-    if active.recorder is not None:
-        raise RuntimeError("a GPU array cannot be read while recording: nothing has run yet")
+    if active.recorder is not None and (device.is_gpu or active.recorder.device is device):
+        raise RuntimeError("an array cannot be read while recording: nothing has run yet")
     device.synchronize()
 
 

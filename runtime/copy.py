@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.runtime.dtypes import UINT8, DType
+from stepgraph.runtime.dtypes import FLOAT8, LARGEST_FLOAT8, UINT8, DType
 from stepgraph.runtime.launch import Launch, Template
 from stepgraph.runtime.memory import ceil_div
 from stepgraph.runtime.named import Named, field_use, find_uses, plain
@@ -88,6 +88,8 @@ def _pattern(dtype: DType, value: Any) -> int:
                 f"value must be an integer from {limits.min} to {limits.max} for {dtype}, "
                 f"got {value}"
             )
+    if dtype == FLOAT8 and abs(value) > LARGEST_FLOAT8:
+        value = math.copysign(LARGEST_FLOAT8, value)
     return int(np.full(8 // dtype.itemsize, np.array(value, dtype)).view(np.int64)[0])
 
 

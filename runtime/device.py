@@ -65,6 +65,7 @@ class Device:
         self.is_gpu = context is not None
         self.name = f"cuda:{ordinal}" if self.is_gpu else "cpu"
         self.context_address = int(context) if self.is_gpu else 0
+        self.borrowed: dict[Any, list[object]] = {}  # by event; see `hold_until_done`
 
     def __repr__(self) -> str:
         return self.name
@@ -105,8 +106,11 @@ class Device:
 
     def synchronize(self) -> None:
         if self.is_gpu:
+            done = list(self.borrowed)
             with self.current():
                 check(cu.cuCtxSynchronize())
+            for event in done:
+                self.borrowed.pop(event, None)
 
 
 # The CPU poses as a small GPU, so that its plans cut and merge rows as a GPU's do.

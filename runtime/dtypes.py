@@ -11,6 +11,7 @@ HostArray = NDArray[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT8: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+LARGEST_FLOAT8 = 448
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 INT32: DType = np.dtype(np.int32)

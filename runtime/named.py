@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stepgraph.runtime.strided import Strided
+from stepgraph.runtime.strided import Strided, bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +63,8 @@ def pointer_fields(value: Any) -> Iterator[tuple[Any, str]]:
 
 
 def _spans(array: Strided, address: int) -> bool:
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    lowest, highest = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-    return array.size > 0 and lowest <= address - array.pointer <= highest
+    low, high = bounds(array)
+    return array.size > 0 and low <= address < high
 
 
 def find_uses(arguments: Any, keep: Iterable[object]) -> list[Use]:

@@ -13,6 +13,7 @@ from stepgraph.runtime.dtypes import DType, HostArray
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.libraries import CUPY, FOREIGN, NATIVE, TORCH, Library
 from stepgraph.runtime.retention import retain_in_capture
+from stepgraph.runtime.retired import hold_until_done
 from stepgraph.runtime.streams import stream_handle
 from stepgraph.runtime.strided import Strided, layout
 from stepgraph.runtime.views import wait_for_producer
@@ -58,7 +59,7 @@ class Queue:
     The stream is `stream` if given, else the active recording's, else `library`'s current one.
     """
 
-    __slots__ = ("_context", "_scratch", "capturing", "device", "recorder", "stream")
+    __slots__ = ("_borrowed", "_context", "_scratch", "capturing", "device", "recorder", "stream")
 
     def __init__(self, device: Device, stream: object, library: Library) -> None:
         self.device = device
@@ -73,6 +74,7 @@ class Queue:
             self.stream = library.current_stream(device) if device.is_gpu else 0
         self.capturing = recorder is not None
         self._scratch: list[int] = []
+        self._borrowed: list[object] = []
 
     def __enter__(self) -> Self:
         self._context = self.device.current()
@@ -89,7 +91,11 @@ class Queue:
     def __exit__(self, *_: object) -> None:
         for pointer in self._scratch:
             cu.cuMemFreeAsync(pointer, self.stream)
-        self._context.__exit__(None, None, None)
+        try:
+            if self._borrowed:
+                hold_until_done(self.device, self.stream, self._borrowed)
+        finally:
+            self._context.__exit__(None, None, None)
 
     def submit(self, *launches: Launch) -> None:
         for launch in launches:
@@ -108,6 +114,7 @@ class Queue:
         for array in arrays:
             if isinstance(array, Strided) and array.library is FOREIGN and array.place.is_gpu:
                 wait_for_producer(array, self.stream)
+                self._borrowed.append(array.owner)
 
     def scratch(self, shape: tuple[int, ...], dtype: DType) -> Strided:
         """Uninitialised memory for this call alone, or for as long as the graph that it joins."""

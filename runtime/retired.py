@@ -1,6 +1,7 @@
-"""Holds memory that a graph no longer points to, until the launches that did have ended."""
+"""Holds memory that nothing else may keep, until the launches that point to it have ended."""
 
 from collections import deque
+from itertools import takewhile
 
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import check, cu
@@ -20,6 +21,19 @@ def has_passed(event: Event) -> bool:
         return False
     check(result)
     return True
+
+
+def hold_until_done(device: Device, stream: int, owners: list[object]) -> None:
+    """Keeps arrays past the work now on `stream`, for libraries that free on a stream of their own.
+
+    They are let go by a later call, or by `Device.synchronize`.
+    """
+    with device.outside_capture():
+        for event in takewhile(has_passed, list(device.borrowed)):
+            device.borrowed.pop(event, None)
+    event = Event(device)
+    event.record(stream)
+    device.borrowed[event] = owners
 
 
 class Retired:

@@ -108,6 +108,31 @@ def layout(array: Strided) -> HostArray:
     return numpy_at(array.pointer, array.shape, array.dtype, array.strides, array.owner)
 
 
+def bounds(array: Strided) -> tuple[int, int]:
+    """The lowest address, and the one after the highest."""
+    low = high = array.pointer
+    for extent, stride in zip(array.shape, array.strides, strict=True):
+        if stride < 0:
+            low += (extent - 1) * stride
+        else:
+            high += (extent - 1) * stride
+    return low, high + array.dtype.itemsize
+
+
+def overlap(first: Strided, second: Strided) -> bool:
+    (low, high), (other_low, other_high) = bounds(first), bounds(second)
+    if high <= other_low or other_high <= low:
+        return False
+    return bool(np.shares_memory(layout(first), layout(second)))
+
+
+def is_same(first: Strided, second: Strided) -> bool:
+    if (first.pointer, first.shape) != (second.pointer, second.shape):
+        return False
+    steps = zip(first.shape, first.strides, second.strides, strict=True)
+    return all(extent == 1 or ours == its for extent, ours, its in steps)
+
+
 def is_dense(array: Strided) -> bool:
     return bool(layout(array).flags.c_contiguous)
 

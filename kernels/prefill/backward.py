@@ -26,7 +26,7 @@ class Gradients:
     d_out: Strided
     dq: Strided
     d_cache: Cache
-    d_sinks: Strided | None
+    d_sinks: Strided | None = None
 
 
 def backward_limits(geometry: Geometry, max_tokens: int, properties: Properties) -> Limits:

@@ -10,6 +10,7 @@ struct PrefillPlanArguments {
   PrefillPlan plan;
   Values lengths;
   Values queries;  // `rows` + 1 starts, or null
+  int* snapshot;   // optional: the lengths for an even q that comes later. With starts, none fits
   long long* progress;
   long long position;
   int rows;
@@ -64,7 +65,10 @@ void number_tiles(const PrefillPlanArguments& args) {
     span.first_tile = scan<kThreads>(ceil_div(count * args.group, args.tile_queries), tiles);
     span.first_key_tile =
         scan<kThreads>(args.tile_keys ? ceil_div(keys, args.tile_keys) : 0, key_tiles);
-    if (index < plan.max_batch) plan.spans[index] = span;
+    if (index >= plan.max_batch) continue;
+    plan.spans[index] = span;
+    if (args.snapshot)
+      args.snapshot[index] = args.queries.data && index < args.rows ? -1 : span.length;
   }
   broken = __syncthreads_or(broken);
   if (threadIdx.x > 0) return;

@@ -17,7 +17,7 @@ from stepgraph.kernels.state import PLAN_THREADS, State, TableChange, section_by
 from stepgraph.kernels.twins import prefill_plan as twin
 from stepgraph.runtime.dtypes import INT32
 from stepgraph.runtime.launch import Launch, Template
-from stepgraph.runtime.memory import ceil_div, round_up
+from stepgraph.runtime.memory import ceil_div
 from stepgraph.runtime.strided import Strided
 
 MAX_QUERIES = 1 << 29  # tokens times query heads
@@ -48,16 +48,14 @@ class Limits:
 
     @property
     def sections(self) -> dict[str, int]:
-        spans = self.geometry.max_batch * ctypes.sizeof(Span)
-        return section_bytes(self.geometry, totals=ctypes.sizeof(Totals), spans=spans)
+        batch = self.geometry.max_batch
+        own = {"totals": ctypes.sizeof(Totals), "spans": batch * ctypes.sizeof(Span)}
+        even = {f"even_{name}": size for name, size in (own | {"pages_needed": 4 * batch}).items()}
+        return section_bytes(self.geometry, **own, **even, snapshot=4 * batch)
 
     @property
     def size(self) -> int:
-        return sum(self.sections.values()) + sum(self.even_sections.values())
-
-    @property
-    def even_sections(self) -> dict[str, int]:
-        return {name: self.sections[name] for name in ("totals", "spans", "pages_needed")}
+        return sum(self.sections.values())
 
 
 class PrefillState(State):
@@ -69,10 +67,8 @@ class PrefillState(State):
         super().__init__(limits.geometry, memory, PrefillPlan, limits.sections)
         self.limits = limits
         self.even_plan = PrefillPlan.from_buffer_copy(self.plan)
-        pointer = round_up(self.table.pointer - memory.pointer + self.table.nbytes, 128)
-        for name, size in limits.even_sections.items():
-            setattr(self.even_plan, name, memory.pointer + pointer)
-            pointer += size
+        for name in "totals", "spans", "pages_needed":
+            setattr(self.even_plan, name, self.addresses[f"even_{name}"])
 
     def plan_for(self, q: Strided) -> Any:
         return self.even_plan if q.ndim == 4 else self.plan
@@ -85,15 +81,14 @@ class PrefillState(State):
         q: Strided | None = None,
     ) -> Launch:
         args = self._arguments(q, lengths=values_of(lengths), rows=lengths.size)
-        args.queries = values_of(queries)
+        args.queries, args.snapshot = values_of(queries), self.addresses["snapshot"]
         if table is not None:
             args.table = whole_table(table, self.geometry.table_columns)
         return self._launch(args, lengths, queries, table)
 
     def even_launch(self, q: Strided) -> Launch:
         """Plans for `q` from the snapshot that the last update took."""
-        lengths = self.plan.spans + Span.length.offset
-        values = Values(lengths, ctypes.sizeof(Span), KINDS.index(INT32))
+        values = Values(self.addresses["snapshot"], INT32.itemsize, KINDS.index(INT32))
         return self._launch(self._arguments(q, lengths=values, rows=self.geometry.max_batch))
 
     def unpaged_launch(self, q: Strided, length: int) -> Launch:

@@ -26,7 +26,7 @@ class Call:
 
     @property
     def tokens(self) -> int:
-        return math.prod(self.layer.q.shape[:-2])
+        return token_count(self.layer.q)
 
     def variant(self, *others: Strided | None) -> PrefillVariant:
         layer = self.layer
@@ -58,6 +58,10 @@ class Call:
             page_size=layer.cache.page_size,
             kv_heads=layer.cache.heads,
         )
+
+
+def token_count(q: Strided) -> int:
+    return math.prod(q.shape[:-2])
 
 
 def heads_of(shape: Geometry | PrefillVariant) -> Heads:

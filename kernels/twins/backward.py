@@ -71,6 +71,10 @@ def gradients(
             q = tile.tokens.of(problem.q, heads, variant.head_dim, variant.dtype)
             d_out = tile.tokens.of(args.d_out, heads, variant.value_dim, variant.dtype)
             lse, delta = _stats(variant, args, tile.tokens)
+            blind = ~np.reshape(tile.seen.any(1), (-1, 1, 1))  # such queries may hold anything
+            q, d_out, delta = (
+                np.where(blind, 0, each.astype(FLOAT32)) for each in (q, d_out, delta)
+            )
             products = softmax.by_head(q, keys[:, tile.keys].swapaxes(1, 2))
             scores, steepness = softmax.scores_of(problem, products, tile.distance)
             p = np.where(tile.seen[:, None], np.exp(scores - lse), 0)

@@ -6,10 +6,8 @@ import numpy as np
 
 from stepgraph.kernels.cache import CHUNK_BYTES
 from stepgraph.kernels.operands import KINDS
-from stepgraph.runtime.dtypes import FLOAT32, DType, HostArray
+from stepgraph.runtime.dtypes import FLOAT32, LARGEST_FLOAT8, DType, HostArray
 from stepgraph.runtime.strided import numpy_at
-
-_LARGEST_FLOAT8 = 448
 
 
 def read_values(values: Any, count: int, dtype: Any) -> HostArray:
@@ -46,5 +44,5 @@ def to_stored(given: HostArray, stored: DType, scales: HostArray) -> HostArray:
     if given.dtype == stored:
         return given
     scaled = given.astype(FLOAT32) / scales[:, None]
-    saturated: HostArray = np.clip(scaled, -_LARGEST_FLOAT8, _LARGEST_FLOAT8).astype(stored)
+    saturated: HostArray = np.clip(scaled, -LARGEST_FLOAT8, LARGEST_FLOAT8).astype(stored)
     return saturated

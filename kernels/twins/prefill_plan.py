@@ -8,8 +8,9 @@ import numpy as np
 from stepgraph.kernels.prefill.structs import Span, Totals
 from stepgraph.kernels.twins.operands import read_values
 from stepgraph.kernels.twins.plan import items_at, prepare_rows, read_lengths, table_of
-from stepgraph.runtime.dtypes import INT64
+from stepgraph.runtime.dtypes import INT32, INT64
 from stepgraph.runtime.memory import ceil_div
+from stepgraph.runtime.strided import numpy_at
 
 
 def _starts(args: Any) -> list[int]:
@@ -29,6 +30,11 @@ def plan(args: Any) -> None:
     batch, starts = args.plan.max_batch, _starts(args)
     lengths = read_lengths(args)
     lengths += [0] * (batch - len(lengths))
+    if args.snapshot:
+        snapshot = numpy_at(args.snapshot, (batch,), INT32)
+        snapshot[:] = lengths
+        if args.queries.data:
+            snapshot[: args.rows] = -1
     if args.own_pages:
         table_of(args.plan)[:, 0] = np.arange(batch)
     if args.even_rows >= 0:
