@@ -24,6 +24,12 @@ def timeline_of(*spans, after=None):
     return make_timeline(starts, ends, after or chain)
 
 
+def test_overlapping_readers_are_not_rated_over_the_same_time():
+    split, merge, next_split = (0, 20), (1, 22), (2, 42)
+    timeline = timeline_of(split, merge, next_split)
+    assert timeline.reading([True, False, True]).tolist() == [[20, 2, 22]]
+
+
 @pytest.mark.parametrize(
     ("spans", "after", "times", "gaps"),
     [

@@ -72,13 +72,13 @@ def _node_times(
     limit: float | None,
 ) -> Iterator[NodeTime]:
     typical = timeline.typical
+    reading = timeline.reading([bool(moved and moved.streams) for moved in traffic])
     for index, (node, moved) in enumerate(zip(nodes, traffic, strict=True)):
         starts, ends = timeline.starts[:, index], timeline.ends[:, index]
         if np.isnan(ends).any():
             continue
         times, gaps = spread(timeline.times[:, index]), timeline.gaps[:, index]
-        # What a node reads while it overlaps the one before must not count as read in no time.
-        reading_us = spread(ends - starts).median if moved and moved.reads_ahead else times.median
+        reading_us = spread(reading[:, index]).median
         rate = moved.bytes / reading_us / 1e3 if moved and reading_us else None
         yield NodeTime(
             name=node.name,

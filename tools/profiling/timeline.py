@@ -29,6 +29,19 @@ class Timeline:
         """The replay of median length."""
         return int(np.argsort(self.lengths)[len(self.ends) // 2])
 
+    def reading(self, streams: Sequence[bool]) -> HostArray:
+        """The time in which each node moved its bytes.
+
+        One that `streams` reads from its start, but gets the bandwidth only once the last such
+        node has ended. For the others it is their own time.
+        """
+        spans, free = self.times.copy(), np.full(len(self.ends), np.nan)
+        for node in np.flatnonzero(streams):
+            span = self.ends[:, node] - np.fmax(self.starts[:, node], free)
+            spans[:, node] = np.fmax(span, self.times[:, node])
+            free = np.fmax(free, self.ends[:, node])
+        return spans
+
 
 def make_timeline(starts: HostArray, ends: HostArray, after: Sequence[Sequence[int]]) -> Timeline:
     """`after[i]` lists the nodes that node i depends on.

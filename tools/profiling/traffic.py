@@ -30,7 +30,7 @@ _ITEM_BYTES: dict[int | str, int] = {
 
 class Traffic(NamedTuple):
     bytes: int
-    reads_ahead: bool = False  # it is already reading while the node before it runs
+    streams: bool = False  # it reads at the full rate, and may start to while others still run
 
 
 def _download(device: Device, pointer: int, struct: Any, count: int) -> HostArray:
@@ -100,7 +100,7 @@ def _state_bytes(state: Any, dim: int) -> int:
 def _traffic(launch: Launch, plans: dict[int, _Plan]) -> Traffic | None:
     args = launch.arguments
     if isinstance(args, SplitArguments):
-        return Traffic(plans[args.plan.shares].split_bytes(), bool(args.chained))
+        return Traffic(plans[args.plan.shares].split_bytes(), streams=True)
     if isinstance(args, MergeArguments) and args.plan.shares in plans:
         return Traffic(plans[args.plan.shares].merge_bytes())
     if isinstance(args, PlanArguments) and args.plan.shares in plans:
@@ -109,7 +109,7 @@ def _traffic(launch: Launch, plans: dict[int, _Plan]) -> Traffic | None:
         copied = table.rows * table.width * (KINDS[table.whole.kind].itemsize + 4)
         return Traffic(lengths + copied + plans[args.plan.shares].table_bytes())
     if isinstance(args, ProductArguments):
-        return Traffic(args.ending.features * args.depth_bytes, launch.programmatic)
+        return Traffic(args.ending.features * args.depth_bytes, streams=True)
     if isinstance(args, CopyArguments):
         unit = _ITEM_BYTES[launch.template.config["Unit"]]
         return Traffic(args.count * unit * (2 if args.source else 1))
