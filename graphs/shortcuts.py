@@ -3,7 +3,8 @@
 Checks and launches depend on a tensor only through its form: dtype, shape, strides, device, sign
 and alignment. So they are made once for each combination of forms and numbers, from stand-ins that
 have those forms and made-up addresses. A call then writes its addresses where those turned up.
-Nothing is remembered of any one tensor, so there is nothing to go stale or to keep alive.
+Nothing is remembered of any one tensor, so there is nothing to go stale or to keep alive. Only
+whether a result overlaps another argument depends on addresses, and each call looks at that.
 
 Reading the forms in Python would take longer than the launches. The guard and the allocator here
 are those of `torch.compile`, which are private. If a PyTorch lacks them, there are no shortcuts.
@@ -22,13 +23,14 @@ from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import DType
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.named import pointer_fields
-from stepgraph.runtime.strided import Strided, dense_strides
-from stepgraph.runtime.views import view
+from stepgraph.runtime.strided import Strided, bounds, dense_strides
+from stepgraph.runtime.views import is_tensor, view
 
 _MOST_OPTIONS, _MOST_FORMS = 64, 128  # combinations of numbers, and forms for each
 _ALIGNMENT = 16  # the most that a kernel asks of an argument. No stand-in seems to have more
 _NUMBER_BIT = 58  # a stand-in's number starts at this bit of its address, above all real ones
 _CONSTANTS = float, int, bool, str
+_RESULTS = "out", "lse"
 _is_nested = operator.attrgetter("is_nested")
 
 Allocate = Callable[[tuple[int, ...], DType], Strided]
@@ -57,6 +59,11 @@ def _pickers(*kinds: type) -> tuple[_Picker, _Picker, Any] | None:
     return operator.itemgetter(*tensors), pick_constants, torch.Tensor.data_ptr
 
 
+def _span(array: Strided) -> int:
+    """A tensor has no negative stride, so it starts at its lowest address."""
+    return bounds(array)[1] - array.pointer
+
+
 class _Prepared:
     def __init__(self, arguments: dict[str, Any], device: Device, prepare: Prepare) -> None:
         torch, helpers = sys.modules["torch"], _compilers_helpers()
@@ -78,6 +85,14 @@ class _Prepared:
             arguments[name] = stand_in = view(tensor, name)
             stand_in.pointer, stand_in.owner = address(stand_in.pointer % _ALIGNMENT), None
         self.launches: Sequence[Any] = prepare(arguments, allocate)
+        # A result, another argument, and the distances between which their address ranges meet.
+        self.neighbours = [
+            (i, j, -_span(arguments[other]), _span(arguments[name]))
+            for i, name in enumerate(tensors)
+            for j, other in enumerate(tensors)
+            if name in _RESULTS and i != j
+        ]
+        self.allowed: set[tuple[int, int, int]] = set()  # such distances that passed the checks
         self.fits = helpers.TensorGuards(
             *tensors.values(),
             dynamic_dims_sizes=[list(each.shape) for each in tensors.values()],
@@ -133,6 +148,9 @@ class Shortcuts:
                 distinct = (x.detach() if any(x is y for y in tensors) else x for x in values)
                 return self.run(tuple(distinct), stream, prepare)
             prepared = self._find(key, tensors, values, prepare)
+        for i, j, least, most in prepared.neighbours:
+            if least < (gap := pointers[j] - pointers[i]) < most:
+                self._check_distance(prepared.allowed, (i, j, gap), values, prepare)
         made = []
         for allocator in prepared.allocators:
             made.append(new := allocator())
@@ -142,6 +160,18 @@ class Shortcuts:
         for launch in prepared.launches:
             launch.run(stream)
         return made
+
+    def _check_distance(
+        self, allowed: set[Any], distance: Any, values: tuple[Any, ...], prepare: Prepare
+    ) -> None:
+        """Arrays whose ranges meet may be interleaved, or rightly the same. The checks decide."""
+        if distance not in allowed:
+            pairs = zip(self._names, values, strict=True)
+            real = {name: view(x, name) if is_tensor(x) else x for name, x in pairs}
+            prepare(real, lambda shape, dtype: Strided.dense(self._device, 0, shape, dtype, None))
+            if len(allowed) >= _MOST_FORMS:
+                allowed.clear()
+            allowed.add(distance)
 
     def _find(
         self, key: tuple[Any, ...], tensors: Any, values: tuple[Any, ...], prepare: Prepare

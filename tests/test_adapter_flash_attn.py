@@ -325,7 +325,9 @@ if REAL := next(
             torch.manual_seed(1)
             steps.append(step := Step("cuda", tokens, new, room=256, cached=(0, 17, 230)))
             options = {"causal": causal, "rotary_interleaved": extras == "interleaved"}
-            if extras != "none":
+            if extras == "none":  # version 3 allows no spare row
+                step.cache = [x[:3] for x in step.cache]
+            else:
                 options["cache_batch_idx"] = integers("cuda", [3, 0, 2])
                 options["cache_leftpad"] = integers("cuda", [0, 5, 100])
             if extras in ("rotary", "interleaved"):

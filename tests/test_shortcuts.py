@@ -174,6 +174,26 @@ def test_a_good_call_does_not_excuse_a_bad_one(device, name, spoil):
     calls.verify()
 
 
+def test_a_result_may_not_come_to_overlap_an_input(device):
+    calls, rows = Calls(device), random(device, 4, HEADS, DIM)
+    expected = calls.verify(q=rows[:3]).clone()
+    keys = calls.arguments["k_pages"]
+    for changes in (
+        {"q": rows[:3], "out": rows[1:]},
+        {"q": rows[1:], "out": rows[:3]},
+        {"out": keys.view(-1, HEADS, DIM)[-3:]},
+        {"lse": calls.arguments["out"].view(torch.float32).view(-1, HEADS)[-3:]},
+    ):
+        for _ in range(2):
+            with pytest.raises(ValueError, match="share no memory"):
+                calls.attention(**calls.arguments | changes)
+    for _ in range(2):
+        q = rows[:3].clone()
+        assert torch.equal(calls.attention(**calls.arguments | {"q": q, "out": q}), expected)
+    with pytest.raises(ValueError, match="share no memory"):
+        calls.attention(**calls.arguments | {"q": rows[:3], "out": rows[1:]})
+
+
 def test_no_tensor_is_kept_and_a_closed_object_refuses(device):
     calls = Calls(device)
     storage = weakref.ref(calls.arguments["q"].untyped_storage())
