@@ -1,5 +1,7 @@
 """The product kernel and its endings against float64, and that every model kernel compiles."""
 
+import itertools
+
 import numpy as np
 import pytest
 from test_kernels_compile import check_compiles
@@ -69,7 +71,7 @@ def test_product(device, then, dtype, rows, features, depth):
     out.fill(np.nan)
 
     ending = Ending(then, out, squares=squares, hidden=depth, epsilon=EPSILON, **others)
-    enqueue(product_launch(weights, inputs, sg.asarray(lengths, device), ending))
+    enqueue(product_launch(weights, inputs, sg.asarray(lengths, device), ending, weights))
 
     rounding = 2**-8 if out.dtype == BFLOAT16 else 0
     found = out.numpy()[:, :width].astype(np.float64)
@@ -99,3 +101,12 @@ def product_for(architecture, dtype, then, rows, features):
 )
 def test_compiles(architecture, template):
     check_compiles(template, architecture)
+
+
+@pytest.mark.parametrize("properties", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_exactly_one_product_block_fits_a_multiprocessor(properties):
+    for rows, features, then in itertools.product(range(1, 33), (576, 4096, 6144, 28672), Then):
+        tiling = choose_tiling(rows, features, then, properties)
+        ring = product_template(BFLOAT16, then, tiling).shared_bytes
+        assert properties.shared_bytes // 2 < ring <= properties.shared_bytes - 4 * rows
+        assert tiling.stages >= 2

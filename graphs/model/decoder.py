@@ -1,7 +1,6 @@
 """The decode step: its state on the device, its one recording, and the loop over that."""
 
 import functools
-import itertools
 
 import numpy as np
 
@@ -62,27 +61,21 @@ class Decoder:
         self.logits = asarray(np.full(padded, -np.inf, FLOAT32), device)
         self._sums = empty((rows, model.qkv_width), FLOAT32, device)
         activations = Activations.allocate(weights, rows)
-        self._roles = {}
-        order = [
-            (n, getattr(x, n)) for x in weights.layers for n in ("qkv", "output", "gate_up", "down")
-        ] + [("vocab", weights.vocabulary), ("", None)]
-        for (n, w), (_, f) in itertools.pairwise(order):
-            self._roles[w.pointer] = n, f
+        # Memory idles around attention, so the products on either side of it fetch for the next.
+        self._following = {each.qkv.pointer: each.output for each in weights.layers}
+        self._following |= {each.output.pointer: each.gate_up for each in weights.layers}
         with record(device) as self.graph, Queue(device, None, NATIVE) as queue:
             project = functools.partial(self._project, queue)
             self._enqueue(queue, Forward(weights, cache, activations, self.attentions, project))
         self.loop = self.graph.loop(self.lengths, stop=self._ended)
 
     def _project(self, queue: Queue, weights: Array, inputs: Array, ending: Ending) -> None:
-        if ending.head_gains is None:
-            queue.submit(
-                product_launch(weights, inputs, self.lengths, ending, *self._roles[weights.pointer])
-            )
-            return
-        queue.submit(
-            product_launch(weights, inputs, self.lengths, Ending(Then.STORE, self._sums)),
-            finish_launch(self._sums, ending, programmatic=True),
-        )
+        whole = ending.head_gains is None
+        own = ending if whole else Ending(Then.STORE, self._sums)
+        following = self._following.get(weights.pointer)
+        queue.submit(product_launch(weights, inputs, self.lengths, own, following))
+        if not whole:
+            queue.submit(finish_launch(self._sums, ending, programmatic=True))
 
     def _enqueue(self, queue: Queue, forward: Forward) -> None:
         forward.enqueue(queue, self.tokens, self.lengths)

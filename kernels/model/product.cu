@@ -15,16 +15,13 @@ namespace stepgraph {
 struct ProductArguments {
   const char* weights;
   const char* inputs;
-  const int* lengths;  // a row of length 0 is taken as zeros. The previous kernel writes none
-  const char* next;    // weights of a later kernel, to be brought into L2
+  const int* lengths;     // a row of length 0 is taken as zeros. The previous kernel writes none
+  const char* following;  // the next product's weights
   Ending ending;
   int depth_bytes;
   int pass_features;
   int lead;  // the next kernel may start once this many stages are left
-  int next_pieces;
-  int next_stride;
-  int next_lead;
-  long long* trace;
+  int following_spans;
 };
 
 template <class Config>
@@ -194,12 +191,16 @@ void store_squares(const Ending& ending, float (&squares)[S::kPairs]) {
   });
 }
 
-inline void prefetch_next(const ProductArguments& args) {
+// Brings a quarter of each span of the next product's weights into L2, while memory would idle.
+// Spread like this, they leave it something to read from memory throughout.
+template <class S>
+void prefetch_following(const ProductArguments& args) {
 #if __CUDA_ARCH__ >= 900
-  const int piece = (threadIdx.x % 32 * 8 + threadIdx.x / 32) * gridDim.x + blockIdx.x;
-  if (piece < args.next_pieces) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], 4096;" ::"l"(args.next + 1ll * piece * args.next_stride));
-  }
+  const int span = (threadIdx.x % 32 * S::kWarps + threadIdx.x / 32) * gridDim.x + blockIdx.x;
+  if (span >= args.following_spans) return;
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.following + span * S::kSpanBytes),
+      "n"(S::kSpanBytes / 4));
 #endif
 }
 
@@ -212,30 +213,17 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
   const Ending& ending = args.ending;
   const int length = threadIdx.x % 32 < S::kRows ? __ldcg(args.lengths + threadIdx.x % 32) : 0;
 
-  const auto mark = [&](int i) {
-    if (args.trace && threadIdx.x == 0) {
-      long long now; unsigned sm;
-      asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)::"memory");
-      asm volatile("mov.u32 %0, %smid;" : "=r"(sm));
-      args.trace[blockIdx.x * 8 + i] = now;
-      args.trace[blockIdx.x * 8 + 7] = sm;
-    }
-  };
-  mark(0);
   Cursor<S> early{args}, cursor{args};
 #pragma unroll 1
   for (int i = 0; i < S::kStages; ++i, early.advance()) {
     early.load_weights(ring + i * S::kStageBytes);
   }
-  if (args.next_lead < 0) prefetch_next(args);
   const unsigned live_rows = __ballot_sync(kAllLanes, length > 0);
   const int stages = ceil_div(args.depth_bytes, S::kLineBytes);
   const int stride = gridDim.x * args.pass_features;
   int left = stages * ceil_div(ending.features - cursor.first, stride);
-  const int prefetch_at = min(left, args.next_lead);
-  mark(1);
+  const int prefetch_at = min(left, S::kPrefetchLead);
   wait_for_previous();
-  mark(2);
   if (left <= args.lead) release_next();
 #pragma unroll 1
   for (int i = 0; i < S::kStages; ++i, cursor.advance()) {
@@ -264,18 +252,16 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
     Sums<S> sums;
 #pragma unroll 1
     for (int i = 1;; ++i) {
-      if (left == prefetch_at) prefetch_next(args);
+      if (left == prefetch_at) prefetch_following<S>(args);
       if (left-- == args.lead) release_next();
       cute::cp_async_wait<S::kStages - 1>();
       __syncthreads();
-      if (i == 1 && first < stride) mark(3);
       sums.add(stage);
       __syncthreads();
       if (i == stages) break;
       refill();
     }
 
-    if (!left) mark(4);
     auto& slices = *reinterpret_cast<typename S::Slices*>(stage);
     sums.store(slices);
     __syncthreads();
@@ -295,7 +281,6 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
     refill();
   }
   if constexpr (S::kThen == kAdd) store_squares<S>(ending, squares);
-  mark(5);
 }
 
 }  // namespace stepgraph
