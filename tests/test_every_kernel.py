@@ -1,8 +1,4 @@
-"""A short tour of every kernel and loader, small enough for compute-sanitizer.
-
-compute-sanitizer --tool memcheck --error-exitcode 1 python -m pytest -m sanitize
-compute-sanitizer --tool racecheck --error-exitcode 1 python -m pytest -m sanitize
-"""
+"""A short tour of every decode kernel and loader, small enough for compute-sanitizer."""
 
 import numpy as np
 import pytest

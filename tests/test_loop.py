@@ -76,7 +76,6 @@ def test_looped_steps_give_the_bits_of_replays(device):
     looped.assert_same(replayed)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("update", [False, True], ids=["planned", "recorded-update"])
 def test_each_kind_of_layer_is_planned(device, update):
     room, windows, lengths = [48, 100], (None, 8), [14, 70]

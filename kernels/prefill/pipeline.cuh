@@ -31,9 +31,9 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(count) : "memory");
   }
   void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
-  // Holds the phase open until this thread's copies have landed.
-  void await_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  // Arrives once this thread's copies have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
   void wait(unsigned parity) const {
     asm volatile(
@@ -55,8 +55,8 @@ struct Gates {
 
   void init(int consumers) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(kWarpgroup);
-      empty[stage].init(4 * consumers);
+      full[stage].init(2 * kWarpgroup);
+      empty[stage].init(kWarpgroup * consumers);
     }
   }
 };
@@ -71,8 +71,9 @@ class Cursor {
     gates.empty[stage].wait(parity ^ 1);
     return stage;
   }
+  // Once for the thread's copies, and once for its ordinary stores.
   void publish() {
-    gates.full[stage].await_copies();
+    gates.full[stage].arrive_after_copies();
     gates.full[stage].arrive();
     advance();
   }
@@ -83,8 +84,7 @@ class Cursor {
     return stage;
   }
   void release() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) gates.empty[stage].arrive();
+    gates.empty[stage].arrive();
     advance();
   }
 
