@@ -262,3 +262,10 @@ def test_the_baseline_computes_our_step(torch):
     with torch.compiler.set_stance("force_eager"):
         logits = baseline._step(attend, torch.arange(3))
     np.testing.assert_allclose(logits.float(), decoder.logits.numpy(), atol=0.1)  # they are near 1
+
+
+def test_a_tokenizers_release_with_another_interface_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    with pytest.raises(ImportError, match=r"tokenizers 1\.0\.0 .* 'tokenizers<1'"):
+        Text(tmp_path)

@@ -61,9 +61,13 @@ class Text:
         self.stop_tokens = end if isinstance(end, list) else [end]
 
     def _load_tokenizer(self) -> Any:
-        load = extra("tokenizers").Tokenizer.from_file
+        library = extra("tokenizers")
+        if not library.__version__.startswith("0."):
+            raise ImportError(
+                f"tokenizers {library.__version__} is not supported: pip install 'tokenizers<1'"
+            )
         try:
-            tokenizer = load(str(self._file))
+            tokenizer = library.Tokenizer.from_file(str(self._file))
         except Exception as error:  # it raises nothing narrower
             raise ValueError(f"{self._file} is not a tokenizer: {error}") from None
         tokenizer.no_truncation()
