@@ -4,16 +4,20 @@ from typing import Any
 
 from stepgraph.graphs.attention import checked_workspace
 from stepgraph.graphs.checks import checked_cache
-from stepgraph.graphs.layer import checked_layer, checked_queries, enqueue_layer, geometry_of
+from stepgraph.graphs.layer import (
+    allocate_results,
+    checked_layer,
+    checked_queries,
+    enqueue_layer,
+    geometry_of,
+)
 from stepgraph.graphs.step import Step, check_counts, check_limits, check_rows, checked_step
 from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.plan import StepState
 from stepgraph.kernels.schedule import Schedule, make_schedule
-from stepgraph.runtime.array import result_like
-from stepgraph.runtime.dtypes import FLOAT32, UINT8, get_dtype
+from stepgraph.runtime.dtypes import UINT8, get_dtype
 from stepgraph.runtime.queue import Queue, library_of
 from stepgraph.runtime.strided import Strided
-from stepgraph.runtime.views import view
 
 
 def checked_decode(
@@ -109,7 +113,7 @@ def decode(
         v_scale=v_scale,
         tree_mask=tree_mask,
     )
-    queries, device = layer.q, layer.q.place
+    device = layer.q.place
     if workspace is not None:
         workspace = checked_workspace(workspace, schedule.workspace_bytes, device)
 
@@ -117,14 +121,9 @@ def decode(
         # The plan writes all of the state that is read, so it need not start as zeros.
         state = StepState(schedule, queue.scratch((StepState.size(schedule),), UINT8))
         plan = state.launch(*step.on_device(queue, state))
-        if out is None:
-            out = result_like(q, queries, layer.out_shape, queries.dtype, queue)
-            layer.out = view(out, "out")
-        if return_lse and lse is None:
-            lse = result_like(q, queries, queries.shape[:-1], FLOAT32, queue)
-            layer.lse = view(lse, "lse")
+        results = allocate_results(queue, layer, q, out, lse, return_lse)
         if workspace is None:
             workspace = queue.scratch((schedule.workspace_bytes,), UINT8)
         queue.submit(plan)
         enqueue_layer(queue, state, workspace, layer)
-    return (out, lse) if return_lse else out
+    return results

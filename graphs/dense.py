@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from stepgraph.graphs.checks import checked
 from stepgraph.graphs.layer import checked_options
-from stepgraph.graphs.prefill_call import checked_flag, run_backward, run_forward
+from stepgraph.graphs.prefill_call import run_backward, run_forward
 from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.cache import Cache
 from stepgraph.kernels.geometry import Geometry, make_geometry
@@ -12,6 +12,7 @@ from stepgraph.kernels.operands import FLOAT_DTYPES
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.queue import Queue, library_of
+from stepgraph.runtime.scalars import checked_flag
 from stepgraph.runtime.views import view
 
 

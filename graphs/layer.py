@@ -17,6 +17,7 @@ from stepgraph.kernels.cache import Cache
 from stepgraph.kernels.geometry import MAX_LENGTH, Geometry, make_geometry
 from stepgraph.kernels.operands import FLOAT_DTYPES
 from stepgraph.kernels.plan import StepState
+from stepgraph.runtime.array import result_like
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import BOOL, FLOAT32, DType
 from stepgraph.runtime.launch import Launch
@@ -189,6 +190,19 @@ def inputs_of(layer: Layer, q: Strided | None) -> dict[str, Strided | None]:
         "new_k": layer.new_k,
         "new_v": layer.new_v,
     }
+
+
+def allocate_results(
+    queue: Queue, layer: Layer, q: Any, out: Any, lse: Any = None, return_lse: bool = False
+) -> Any:
+    """Makes the missing results, of the kind of `q`. Returns `out`, or `(out, lse)`."""
+    if out is None:
+        out = result_like(q, layer.q, layer.out_shape, layer.q.dtype, queue)
+        layer.out = view(out, "out")
+    if return_lse and lse is None:
+        lse = result_like(q, layer.q, layer.q.shape[:-1], FLOAT32, queue)
+        layer.lse = view(lse, "lse")
+    return (out, lse) if return_lse else out
 
 
 def enqueue_layer(queue: Queue, state: StepState, workspace: Strided, layer: Layer) -> None:

@@ -1,6 +1,5 @@
 """`Loop`: many steps of a graph in one launch, with no Python between them."""
 
-import numbers
 import weakref
 from collections.abc import Mapping
 from itertools import takewhile
@@ -21,16 +20,9 @@ from stepgraph.runtime.memory import Buffer
 from stepgraph.runtime.named import named_of
 from stepgraph.runtime.queue import Queue, library_of
 from stepgraph.runtime.retired import has_passed
+from stepgraph.runtime.scalars import checked_integer
 from stepgraph.runtime.streams import Event
 from stepgraph.runtime.strided import Strided
-
-
-def _checked_count(value: Any, name: str, most: int = LARGEST_INT) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if not 0 <= int(value) <= most:
-        raise ValueError(f"{name} must be from 0 to {most}, got {value}")
-    return int(value)
 
 
 def _checked_arrays(
@@ -127,7 +119,7 @@ class Loop:
         self._graph = graph  # which would release the recording if it were collected
         self._recording = recording
         self._mailbox = Mailbox(device)
-        advance = _checked_count(advance, "advance", MAX_LENGTH)
+        advance = checked_integer(advance, "advance", 0, MAX_LENGTH)
         self._program = program = _Program(recording, self._mailbox, lengths, stop, advance)
         self._release = weakref.finalize(self, program.release)
         self._release.atexit = False  # the driver may be gone by then
@@ -147,7 +139,7 @@ class Loop:
         `values` is as in `Graph.replay`. After any change the loop's graph is built again.
         """
         recording, program = self._recording, self._program
-        limit = _checked_count(steps, "steps")
+        limit = checked_integer(steps, "steps", 0, LARGEST_INT)
         with recording.lock, Queue(recording.device, stream, self._library) as queue:
             recording.check_ready("looped")
             if queue.capturing:

@@ -6,15 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from stepgraph.graphs.layer import allocate_results
 from stepgraph.graphs.step import Step
 from stepgraph.graphs.updater import Updater
 from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.state import State
-from stepgraph.runtime.array import Array, clear_now, result_like
+from stepgraph.runtime.array import Array, clear_now
 from stepgraph.runtime.libraries import CUPY, NATIVE, Library
 from stepgraph.runtime.queue import Queue, Recorder, active, library_of
 from stepgraph.runtime.streams import Event
-from stepgraph.runtime.views import view
 
 
 class StepError(RuntimeError):
@@ -99,9 +99,7 @@ class PlannedAttention:
             self._first_update.synchronize()  # it may have followed PyTorch's stream
         self._library = library
         with Queue(self._device, stream, library) as queue:
-            if out is None:
-                out = result_like(q, layer.q, layer.out_shape, layer.q.dtype, queue)
-                layer.out = view(out, "out")
+            out = allocate_results(queue, layer, q, out)
             enqueue(queue)
             if queue.recorder is not None:
                 self._graphs.add(queue.recorder)

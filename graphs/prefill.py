@@ -8,7 +8,6 @@ from stepgraph.graphs.checks import checked_cache
 from stepgraph.graphs.layer import checked_layer, checked_queries, geometry_of
 from stepgraph.graphs.prefill_call import (
     check_ragged_or_even,
-    checked_flag,
     checked_prefill_step,
     run_backward,
     run_forward,
@@ -21,6 +20,7 @@ from stepgraph.kernels.prefill.problem import token_count
 from stepgraph.runtime.dtypes import FLOAT8, INT64, get_dtype
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.queue import Queue, library_of
+from stepgraph.runtime.scalars import checked_flag
 
 
 class _Checked(NamedTuple):

@@ -6,11 +6,10 @@ from stepgraph.graphs.layer import checked_layer
 from stepgraph.graphs.planned import PlannedAttention
 from stepgraph.graphs.prefill_call import (
     check_ragged_or_even,
-    checked_flag,
     checked_prefill_step,
     enqueue_prefill,
 )
-from stepgraph.kernels.geometry import Geometry, checked_count, make_geometry
+from stepgraph.kernels.geometry import Geometry, make_geometry
 from stepgraph.kernels.prefill.forward import forward_limits, forward_template, store_template
 from stepgraph.kernels.prefill.plan import PREFILL_PLAN, PrefillState
 from stepgraph.kernels.prefill.problem import Call, token_count, variant_of
@@ -20,6 +19,7 @@ from stepgraph.runtime.dtypes import UINT8
 from stepgraph.runtime.launch import load
 from stepgraph.runtime.nvtx import ranged
 from stepgraph.runtime.queue import Queue
+from stepgraph.runtime.scalars import checked_flag, checked_integer
 from stepgraph.runtime.strided import Strided
 
 
@@ -61,7 +61,7 @@ class PrefillAttention(PlannedAttention):
             kv_dtype=kv_dtype,
             window=window,
         )
-        self._max_tokens = checked_count(max_tokens, "max_tokens")
+        self._max_tokens = checked_integer(max_tokens, "max_tokens")
         self._causal = checked_flag(causal, "causal")
         place, variant = get_device(device), variant_of(geometry)
         limits = forward_limits(geometry, self._max_tokens, place.properties)

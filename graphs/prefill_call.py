@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepgraph.graphs.checks import check_apart, check_range, checked, checked_indices
-from stepgraph.graphs.layer import inputs_of, mark_named_numbers
+from stepgraph.graphs.layer import allocate_results, inputs_of, mark_named_numbers
 from stepgraph.graphs.step import Step, checked_step
 from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.cache import Cache
@@ -26,15 +26,8 @@ from stepgraph.runtime.dtypes import FLOAT32, INT64, UINT8
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.strided import Strided
-from stepgraph.runtime.views import view
 
 Planner = Callable[[Queue, PrefillState], Launch]
-
-
-def checked_flag(value: Any, name: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
 
 
 def checked_prefill_step(
@@ -95,19 +88,13 @@ def run_forward(
     return_lse: bool,
 ) -> Any:
     """A whole call with state of its own. `given` is the caller's `q`, `out` and `lse`."""
-    q, out, lse = given
     state = _own_state(
         queue, forward_limits(geometry, token_count(layer.q), queue.device.properties)
     )
     plan = planner(queue, state)
-    if out is None:
-        out = result_like(q, layer.q, layer.out_shape, layer.q.dtype, queue)
-        layer.out = view(out, "out")
-    if return_lse and lse is None:
-        lse = result_like(q, layer.q, layer.q.shape[:-1], FLOAT32, queue)
-        layer.lse = view(lse, "lse")
+    results = allocate_results(queue, layer, *given, return_lse)
     enqueue_prefill(queue, Call(state, layer, causal), plan)
-    return (out, lse) if return_lse else out
+    return results
 
 
 def run_backward(

@@ -1,7 +1,6 @@
 """`rope` and `rope_backward`: the rotary position embedding."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from stepgraph.runtime.array import result_like
 from stepgraph.runtime.device import CPU
 from stepgraph.runtime.dtypes import FLOAT32, HostArray, get_dtype
 from stepgraph.runtime.queue import Queue, library_of
+from stepgraph.runtime.scalars import checked_flag, checked_integer
 from stepgraph.runtime.strided import Strided, is_same, layout, overlap
 from stepgraph.runtime.views import view
 
@@ -36,11 +36,7 @@ def _checked_positions(positions: Any, period: Any, x: Strided) -> Indices | int
     if positions is None:
         if period is None:
             return x.shape[-3]
-        if isinstance(period, bool) or not isinstance(period, numbers.Integral):
-            raise TypeError(f"period must be an integer, got {period!r}")
-        if period < 1:
-            raise ValueError(f"period must be at least 1, got {period}")
-        return min(int(period), LARGEST_INT)
+        return min(checked_integer(period, "period"), LARGEST_INT)
     if period is not None:
         raise ValueError("positions and period cannot both be given")
     if isinstance(positions, list | tuple | range):
@@ -95,15 +91,14 @@ def _turn(
     found = _checked_input(x, name)
     where = _checked_positions(positions, period, found)
     rates = _checked_frequencies(frequencies, base, found)
-    if not isinstance(interleaved, bool | np.bool_):
-        raise TypeError(f"interleaved must be True or False, got {interleaved!r}")
+    interleaved = checked_flag(interleaved, "interleaved")
     if out is not None:
         _check_out(out, found, name)
     with Queue(found.place, stream, library_of((found, where, rates))) as queue:
         rotation = Rotation(
             where if isinstance(where, int) else on_device(queue, where, "positions"),
             rates if isinstance(rates, float) else on_device(queue, rates, "frequencies"),
-            bool(interleaved),
+            interleaved,
             backward,
         )
         if out is None:

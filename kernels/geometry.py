@@ -1,12 +1,12 @@
 """What a decode attention object is made for, and what of that is supported."""
 
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
 from stepgraph.kernels.operands import FLOAT_DTYPES
 from stepgraph.runtime.dtypes import FLOAT8, FLOAT32, DType, get_dtype
 from stepgraph.runtime.memory import ceil_div
+from stepgraph.runtime.scalars import checked_integer
 
 MAX_HEAD_DIM = 256
 MAX_HEADS = 4096
@@ -47,17 +47,8 @@ class Geometry:
         return min(self.max_length, self.window + self.query_tokens - 1)
 
 
-def checked_count(value: Any, name: str, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < 1 or (most is not None and int(value) > most):
-        supported = "at least 1" if most is None else f"from 1 to {most:,}"
-        raise ValueError(f"{name} must be {supported}, got {value}")
-    return int(value)
-
-
 def _head_size(value: Any, name: str) -> int:
-    size = checked_count(value, name)
+    size = checked_integer(value, name)
     if size % 8 or size > MAX_HEAD_DIM:
         raise ValueError(f"{name} must be a multiple of 8 up to {MAX_HEAD_DIM}, got {size}")
     return size
@@ -89,19 +80,19 @@ def make_geometry(
 ) -> Geometry:
     """Checks a user's arguments and fills in the defaults."""
     if partition_tokens is not None:
-        partition_tokens = min(checked_count(partition_tokens, "partition_tokens"), MAX_LENGTH)
+        partition_tokens = min(checked_integer(partition_tokens, "partition_tokens"), MAX_LENGTH)
     geometry = Geometry(
-        query_heads=checked_count(query_heads, "query_heads", MAX_HEADS),
-        kv_heads=checked_count(kv_heads, "kv_heads", MAX_HEADS),
+        query_heads=checked_integer(query_heads, "query_heads", most=MAX_HEADS),
+        kv_heads=checked_integer(kv_heads, "kv_heads", most=MAX_HEADS),
         head_dim=_head_size(head_dim, "head_dim"),
         value_dim=_head_size(head_dim if value_dim is None else value_dim, "value_dim"),
-        page_size=checked_count(page_size, "page_size", MAX_LENGTH),
+        page_size=checked_integer(page_size, "page_size", most=MAX_LENGTH),
         dtype=get_dtype(dtype),
         kv_dtype=get_dtype(dtype if kv_dtype is None else kv_dtype, "kv_dtype"),
-        max_batch=checked_count(max_batch, "max_batch", MAX_BATCH),
-        max_length=checked_count(max_length, "max_length", MAX_LENGTH),
-        window=MAX_LENGTH if window is None else min(checked_count(window, "window"), MAX_LENGTH),
-        query_tokens=checked_count(query_tokens, "query_tokens", MAX_QUERY_TOKENS),
+        max_batch=checked_integer(max_batch, "max_batch", most=MAX_BATCH),
+        max_length=checked_integer(max_length, "max_length", most=MAX_LENGTH),
+        window=MAX_LENGTH if window is None else min(checked_integer(window, "window"), MAX_LENGTH),
+        query_tokens=checked_integer(query_tokens, "query_tokens", most=MAX_QUERY_TOKENS),
         partition_tokens=partition_tokens,
         batch_invariant=bool(batch_invariant),
     )

@@ -14,7 +14,6 @@ from stepgraph.graphs.model.prompts import Prefiller, prefiller_templates
 from stepgraph.graphs.model.request import (
     Request,
     checked_choice,
-    checked_integer,
     checked_tokens,
     set_ends,
 )
@@ -27,6 +26,7 @@ from stepgraph.runtime.device import get_device
 from stepgraph.runtime.dtypes import BFLOAT16, FLOAT32, get_dtype
 from stepgraph.runtime.launch import load
 from stepgraph.runtime.memory import ceil_div
+from stepgraph.runtime.scalars import checked_integer
 
 _USUAL_MAX_LENGTH = 8192
 _GPU_STEPS = 16  # between the host's visits: a few words, and under 1% of the time

@@ -9,17 +9,9 @@ import numpy as np
 
 from stepgraph.kernels.model.rows import CHOICE, MOST_STOP_TOKENS
 from stepgraph.runtime.dtypes import HostArray
+from stepgraph.runtime.scalars import checked_integer
 
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-6, 1e6  # below the least, a draw is greedy
-
-
-def checked_integer(value: Any, name: str, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r:.60}")
-    if int(value) < least or (most is not None and int(value) > most):
-        allowed = f"at least {least}" if most is None else f"from {least} to {most:,}"
-        raise ValueError(f"{name} must be {allowed}, got {value}")
-    return int(value)
 
 
 def checked_tokens(tokens: Any, name: str, vocabulary: int) -> list[int]:

@@ -17,9 +17,9 @@ from transformers import Cache
 import stepgraph as sg
 from stepgraph.adapters._masks import Mask
 from stepgraph.adapters._recorded_step import RecordedStep
-from stepgraph.kernels.geometry import checked_count
 from stepgraph.runtime.dtypes import HostArray
 from stepgraph.runtime.memory import ceil_div
+from stepgraph.runtime.scalars import checked_integer
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -62,9 +62,9 @@ class PagedCache(Cache):  # type: ignore[misc]
         kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
         if others := sorted(set(kinds) - _LAYER_TYPES):
             raise ValueError(f"config has layers of kind {others[0]}, which cannot be paged")
-        self._max_batch = checked_count(max_batch, "max_batch")
-        self._max_length = checked_count(max_length, "max_length")
-        columns = ceil_div(max_length, checked_count(page_size, "page_size"))
+        self._max_batch = checked_integer(max_batch, "max_batch")
+        self._max_length = checked_integer(max_length, "max_length")
+        columns = ceil_div(max_length, checked_integer(page_size, "page_size"))
         self._pool = sg.PagePool(max_batch * columns if pages is None else pages, page_size)
         self._pages: dict[int, tuple[Tensor, Tensor]] = {}
         self._attentions: dict[tuple[Any, ...], sg.DecodeAttention] = {}

@@ -1,6 +1,5 @@
 """`profile`: replays a graph and measures the step, then each of its nodes."""
 
-import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from stepgraph.graphs.graph import Graph
 from stepgraph.graphs.nodes import Node
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import CudaError
+from stepgraph.runtime.scalars import checked_integer
 from stepgraph.runtime.streams import Event
 from stepgraph.tools.bench.environment import environment
 from stepgraph.tools.bench.floor import read_bandwidth
@@ -142,10 +142,7 @@ def profile(
     device = recording.device
     if replays is None:
         replays = _GPU_REPLAYS if device.is_gpu else _CPU_REPLAYS
-    if isinstance(replays, bool) or not isinstance(replays, numbers.Integral):
-        raise TypeError(f"replays must be an integer, got {replays!r}")
-    if replays < 1:
-        raise ValueError(f"replays must be at least 1, got {replays}")
+    replays = checked_integer(replays, "replays")
     if before is not None and not callable(before):
         raise TypeError(f"before must be callable, got {type(before).__name__}")
     replays, cold = int(replays), bool(cold) and device.is_gpu
