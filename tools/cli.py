@@ -11,6 +11,7 @@ from stepgraph.tools import cache_commands, demo, doctor, inspection
 from stepgraph.tools.bench import commands as bench
 from stepgraph.tools.bench.model import bench_model
 from stepgraph.tools.bench.replay import bench_replay
+from stepgraph.tools.bench.soak import bench_soak
 from stepgraph.tools.generate import generate
 from stepgraph.tools.profiling import accuracy
 from stepgraph.tools.profiling.command import profile
@@ -26,6 +27,7 @@ app.add_typer(bench.app, name="bench")
 bench.app.command("profile")(accuracy.bench_profile)
 bench.app.command("model")(bench_model)
 bench.app.command("replay")(bench_replay)
+bench.app.command("soak")(bench_soak)
 app.command()(profile)
 app.command()(inspection.inspect)
 app.command()(doctor.doctor)
