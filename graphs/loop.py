@@ -10,7 +10,7 @@ from stepgraph.graphs.loop_graph import LoopGraph
 from stepgraph.graphs.recording import Recording
 from stepgraph.kernels.attend import SplitArguments
 from stepgraph.kernels.geometry import MAX_LENGTH
-from stepgraph.kernels.loop import MOST_ROOMS, Mailbox, Run, steer_launches
+from stepgraph.kernels.loop import MOST_ROOMS, Mailbox, Run, Steering
 from stepgraph.kernels.operands import INDEX_DTYPES, LARGEST_INT
 from stepgraph.kernels.plan import PlanArguments, StepState
 from stepgraph.kernels.prefill.plan import PrefillState
@@ -76,7 +76,8 @@ class _Program:
             if any(isinstance(each, PrefillState) for each in recording.held):
                 raise ValueError("a loop with lengths cannot plan the prefill that the graph holds")
             _check_rows(rooms := self.states, lengths)
-        self.start, self.after = steer_launches(device, mailbox, rooms, lengths, stop, advance)
+        updates = any(isinstance(each.arguments, PlanArguments) for each in recording.launches)
+        self.steering = Steering(device, mailbox, rooms, lengths, stop, advance, not updates)
         self.fence: Buffer | None = Buffer(device, 1)
         self.version = -1
 
@@ -84,8 +85,8 @@ class _Program:
         """Catches up with the recording's named values and switches."""
         if self.version == recording.arguments.version:
             return
-        lengths, before, plans = self.arrays[0], list[Launch](), []
-        for state in self.states:
+        lengths, steering, before, plans = self.arrays[0], self.steering, list[Launch](), []
+        for state in [] if steering.first_plans else self.states:
             updates = _updates(recording, state)
             if lengths is None:
                 if not updates:
@@ -95,10 +96,10 @@ class _Program:
                 before += [_table_only(each) for each in updates if each.arguments.table.given]
             else:
                 plans.append(state.launch(lengths))
-        self.before, self.plans = [*before, self.start], plans
+        self.before, self.plans = [*before, steering.start, *steering.first_plans], plans
         if recording.device.is_gpu:
             with recording.device.outside_capture():
-                self.graph = LoopGraph(recording, self.before, plans, self.after)
+                self.graph = LoopGraph(recording, self.before, plans, steering)
         self.version = recording.arguments.version
 
     def release(self) -> None:
@@ -148,7 +149,7 @@ class Loop:
             changes = arguments.change({} if values is None else values, queue.stream, executable)
             try:
                 program.prepare(recording)
-                program.start.arguments.start = Run(number=self._runs + 1, limit=limit)
+                program.steering.start.arguments.start = Run(number=self._runs + 1, limit=limit)
                 if self._ended is None:
                     self._run_on_cpu()
                 else:
@@ -203,6 +204,6 @@ class Loop:
                 for launch in self._program.plans:
                     launch.run(0)
                 self._recording.run_on_cpu()
-                self._program.after.run(0)
+                self._program.steering.after.run(0)
         finally:
             self._running_on_cpu = False

@@ -1,4 +1,4 @@
-"""The driver's graph for a loop: `before`, then WHILE { `plans`, the recorded step, `after` }."""
+"""The driver's graph for a loop: `before`, then WHILE { `plans`, the recorded step, steer }."""
 
 import ctypes
 import itertools
@@ -8,6 +8,7 @@ from typing import Any
 
 from stepgraph.graphs.nodes import Node, describe
 from stepgraph.graphs.recording import Recording
+from stepgraph.kernels.loop import Steering
 from stepgraph.runtime import cuda_graph
 from stepgraph.runtime.cuda_graph import Link, add_kernel, add_link
 from stepgraph.runtime.driver import CudaError, check, cu
@@ -25,14 +26,18 @@ def _refusing(what: str) -> Iterator[None]:
 class LoopGraph:
     """It has the named values of the time it was made. Use it with the device's context current.
 
-    The last of `before` and `after` are launches of loop.cu.
+    `steering.start` is among `before`.
     """
 
     def __init__(
-        self, recording: Recording, before: Sequence[Launch], plans: Sequence[Launch], after: Launch
+        self,
+        recording: Recording,
+        before: Sequence[Launch],
+        plans: Sequence[Launch],
+        steering: Steering,
     ) -> None:
-        device = recording.device
-        self._context, self._start = device.context, before[-1]
+        device, after = recording.device, steering.after
+        self._context, self._start = device.context, steering.start
         self._names: dict[int, str] = {}  # of the recorded nodes' copies
         graph = check(cu.cuGraphCreate(0))
         device.release_with(self, cu.cuGraphDestroy, graph)
@@ -40,7 +45,7 @@ class LoopGraph:
         handle = ctypes.c_int64(int(condition)).value
         self._start.arguments.condition = after.arguments.condition = handle
         chain = [add_kernel(graph, launch.node_parameters) for launch in before]
-        self._start_node = cu.CUgraphNode(chain[-1])
+        self._start_node = cu.CUgraphNode(chain[before.index(self._start)])
         loop, body = cuda_graph.add_while(graph, condition, self._context)
         for source, target in itertools.pairwise([*chain, loop]):
             add_link(graph, Link(source, target))

@@ -1,7 +1,9 @@
 // Steers a loop on the GPU. One block runs before the first step and after each one: it advances
-// the lengths, decides whether another step runs, and tells the host.
-#include "edges.cuh"
-#include "operands.cuh"
+// the lengths, decides whether another step runs, plans that step, and tells the host.
+//
+// It plans while the step's last kernel is still running, on the guess that the step leaves the
+// lengths alone, and plans again if the guess was wrong. A thread owns every kThreads-th row.
+#include "deal.cuh"
 
 // The driver supplies it when the module loads.
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned value);
@@ -21,16 +23,27 @@ struct Room {
   int query_tokens;
 };
 
+// An attention object that this kernel plans. Its first step is left to plan.cu.
+struct Planner {
+  Plan plan;
+  Dealing dealing;
+  int page_size;
+  int window;
+  int query_tokens;
+};
+
 struct Run {
   long long number;  // counts the loop's launches from 1
   int limit;
   int steps;
+  int reason;
 };
 
 struct LoopArguments {
   Run start;  // `number` is 0 after a step, which goes on from `run`
   Run* run;
   Values lengths;
+  int* planned;  // the lengths that the planners' plans are for, with -1 for any below 0
   const char* stop;
   long long* status;           // host memory: run number << 35 | reason << 32 | steps
   const long long* cancelled;  // host memory: runs up to this number are cancelled
@@ -39,6 +52,8 @@ struct LoopArguments {
   int rows;
   int advance;
   int room_count;
+  int planner_count;
+  Planner planners[4];
   Room rooms[64];
 };
 
@@ -63,45 +78,117 @@ inline bool fits(const Room& room, int row, long long length) {
   return found;
 }
 
-inline void report(const LoopArguments& args, const Run& run, Reason reason) {
-  *static_cast<volatile long long*>(args.status) =
-      run.number % (1 << 28) << 35 | 1ll * reason << 32 | run.steps;
+template <int kThreads, class LengthOf>
+bool out_of_pages(const LoopArguments& args, LengthOf length_of) {
+  bool full = false;
+  for (int row = threadIdx.x; row < args.rows; row += kThreads) {
+    const long long length = length_of(row);
+    for (int i = 0; length > 0 && i < args.room_count; ++i) {
+      full |= !fits(args.rooms[i], row, length);
+    }
+  }
+  return full;
+}
+
+inline int planned_length(const LoopArguments& args, int row, int advance) {
+  const int length = row < args.rows ? args.planned[row] : 0;
+  return length > 0 ? length + advance : length;
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads)
+void deal_all(const LoopArguments& args, int advance) {
+#pragma unroll 1
+  for (int i = 0; i < args.planner_count; ++i) {
+    const Planner& planner = args.planners[i];
+    if (i) __syncthreads();
+    deal<Config::kThreads, Config::kMostGroups>(
+        planner.plan, planner.dealing, args.rows, [&](int row) {
+          return visible_row(planned_length(args, row, advance), planner.query_tokens,
+                             planner.window);
+        });
+  }
+}
+
+// Brings `pages_needed` from a row's length `before` to `length`. Growth looks only at new pages.
+inline void note_pages(const Planner& planner, int index, int before, int length) {
+  const Plan& plan = planner.plan;
+  const Row row = visible_row(length, planner.query_tokens, planner.window);
+  const bool grew = before > 0 && length > before;
+  const int first =
+      max(row.begin / planner.page_size, grew ? ceil_div(before, planner.page_size) : 0);
+  const int stop = ceil_div(row.length, planner.page_size);
+  unsigned highest = row.bad ? kBadRow : 0;
+  for (int column = first; column < stop; ++column) {
+    highest = max(highest, plan.table[1ll * index * plan.columns + column] + 1);
+  }
+  if (!grew) plan.pages_needed[index] = highest;
+  if (grew && highest) atomicMax(&plan.pages_needed[index], highest);
+  if (row.bad) plan.errors[index] = 1;
+}
+
+inline void report(const LoopArguments& args, const Run& run) {
+  *static_cast<volatile long long*>(args.status) =
+      run.number % (1 << 28) << 35 | 1ll * run.reason << 32 | run.steps;
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, 4)
     steer(const __grid_constant__ LoopArguments args) {
-  // Trips over the bus overlap the step's last kernel, so progress is reported a step late.
+  constexpr int kThreads = Config::kThreads;
+  constexpr unsigned kMissed = 1u << 31;
+  __shared__ unsigned findings;  // kMissed, and a bit for each reason to end
   const bool starting = args.start.number, leader = threadIdx.x == 0;
+  const bool guessing = args.planner_count && !starting;
+
+  // Trips over the bus overlap the step's last kernel, so progress is reported a step late.
   Run run = args.start;
   long long cancelled = 0;
   if (leader) {
+    findings = 0;
     if (!starting) run = *args.run;
-    report(args, run, kRunning);
+    report(args, run);
     cancelled = *static_cast<const volatile long long*>(args.cancelled);
   }
-  wait_then_release();
+  __syncthreads();
+  const auto guess = [&](int row) { return planned_length(args, row, args.advance); };
+  bool full = guessing && out_of_pages<kThreads>(args, guess), missed = !guessing;
+  if (guessing) deal_all<Config>(args, args.advance);
+  wait_for_previous();
 
+  const auto actual = [&](int row) { return max(load_index(args.lengths, row), -1ll); };
   const bool stop = threadIdx.x < args.stop_bytes && args.stop[threadIdx.x];
-  bool full = false;
-  for (int row = threadIdx.x; row < args.rows; row += Config::kThreads) {
-    long long length = load_index(args.lengths, row);
-    if (length <= 0) continue;
-    if (!starting) store_index(args.lengths, row, length += args.advance);
-    for (int i = 0; i < args.room_count; ++i) full |= !fits(args.rooms[i], row, length);
+  for (int row = threadIdx.x; !starting && row < args.rows; row += kThreads) {
+    const int guessed = guessing ? guess(row) : 0;
+    long long length = actual(row);
+    if (length > 0) store_index(args.lengths, row, length += args.advance);
+    missed |= length != guessed;
   }
-  const bool stopped = __syncthreads_or(stop), out_of_pages = __syncthreads_or(full);
-  if (!leader) return;
+  if (missed) full = out_of_pages<kThreads>(args, actual);
+  unsigned found = stop << kStopped | full << kOutOfPages | missed * kMissed;
+  if (leader) {
+    run.steps += !starting;
+    found |= (run.steps >= run.limit) << kRanAllSteps | (run.number <= cancelled) << kCancelled;
+  }
+  if (found) atomicOr(&findings, found);
+  __syncthreads();
+  found = findings;
+  run.reason = __ffs((found & ~kMissed) >> kStopped);
+  if (leader) {
+    *args.run = run;
+    if (run.reason != kRunning) report(args, run);
+    cudaGraphSetConditional(args.condition, run.reason == kRunning);
+  }
 
-  run.steps += !starting;
-  const Reason reason = stopped                   ? kStopped
-                        : run.steps >= run.limit  ? kRanAllSteps
-                        : run.number <= cancelled ? kCancelled
-                        : out_of_pages            ? kOutOfPages
-                                                  : kRunning;
-  *args.run = run;
-  if (reason != kRunning) report(args, run, reason);
-  cudaGraphSetConditional(args.condition, reason == kRunning);
+  if (!args.planner_count) return;
+  for (int row = threadIdx.x; run.reason == kRunning && row < args.rows; row += kThreads) {
+    const int before = args.planned[row], length = actual(row);
+    args.planned[row] = length;
+    for (int i = 0; guessing && length != before && i < args.planner_count; ++i) {
+      note_pages(args.planners[i], row, before, length);
+    }
+  }
+  // A run that has ended leaves the plan of its last step.
+  if (guessing && found) deal_all<Config>(args, 0);
 }
 
 }  // namespace stepgraph

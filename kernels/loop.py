@@ -4,7 +4,10 @@ import ctypes
 from collections.abc import Sequence
 
 from stepgraph.kernels.operands import FOLDER, Values, values_of
-from stepgraph.kernels.plan import StepState
+from stepgraph.kernels.plan import Dealing, StepState
+from stepgraph.kernels.schedule import MOST_GROUPS
+from stepgraph.kernels.state import PLAN_THREADS
+from stepgraph.kernels.structs import Plan
 from stepgraph.kernels.twins import loop as twin
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import INT64
@@ -15,11 +18,18 @@ from stepgraph.runtime.structs import read_struct
 
 _FILE = FOLDER / "loop.cu"
 Room = read_struct(_FILE, "Room")
+Planner = read_struct(_FILE, "Planner", Plan, Dealing)
 Run = read_struct(_FILE, "Run")
-LoopArguments = read_struct(_FILE, "LoopArguments", Room, Run, Values)
+LoopArguments = read_struct(_FILE, "LoopArguments", Room, Planner, Run, Values)
 MOST_ROOMS = len(LoopArguments().rooms)
-_THREADS = 256
-STEER = Template(_FILE, "steer", LoopArguments, twin.steer, {"kThreads": _THREADS})
+_MOST_PLANNERS = len(LoopArguments().planners)  # it plans one after another
+STEER = Template(
+    _FILE,
+    "steer",
+    LoopArguments,
+    twin.steer,
+    {"kThreads": PLAN_THREADS, "kMostGroups": MOST_GROUPS},
+)
 _LINE_WORDS = 16  # the host writes one cache line, and the device another
 
 
@@ -51,31 +61,58 @@ def _room(state: StepState) -> object:
     )
 
 
-def steer_launches(
-    device: Device,
-    mailbox: Mailbox,
-    states: Sequence[StepState],
-    lengths: Strided | None,
-    stop: Strided | None,
-    advance: int,
-) -> tuple[Launch, Launch]:
-    """One for before the first step, whose `start` each run sets, and one for after every step."""
-    run = Buffer(device, ctypes.sizeof(Run))
+def _planner(state: StepState) -> object:
+    geometry = state.geometry
+    return Planner(
+        plan=state.plan,
+        dealing=state.dealing,
+        page_size=geometry.page_size,
+        window=geometry.window,
+        query_tokens=geometry.query_tokens,
+    )
 
-    def launch() -> Launch:
-        args = LoopArguments(
-            run=run.pointer,
-            lengths=values_of(lengths),
-            stop=None if stop is None else stop.pointer,
-            status=mailbox.status,
-            cancelled=mailbox.cancelled,
-            stop_bytes=0 if stop is None else stop.nbytes,
-            rows=0 if lengths is None else lengths.size,
-            advance=advance,
-            room_count=len(states),
-            rooms=tuple(map(_room, states)),
-        )
-        keep = run, mailbox, lengths, stop, *states
-        return Launch(STEER, device, (1, 1), _THREADS, args, keep, programmatic=True)
 
-    return launch(), launch()
+class Steering:
+    """The launches before the first step (`start`) and after every step (`after`).
+
+    With `lengths`, the loop ends where the rows of `states` run out of pages. If `may_plan` and
+    they are few, it also plans them: then `first_plans`, which follow `start`, are not empty.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        mailbox: Mailbox,
+        states: Sequence[StepState],
+        lengths: Strided | None,
+        stop: Strided | None,
+        advance: int,
+        may_plan: bool,
+    ) -> None:
+        rows = 0 if lengths is None else lengths.size
+        run, planned = Buffer(device, ctypes.sizeof(Run)), Buffer(device, 4 * rows)
+        ours = states if may_plan and len(states) <= _MOST_PLANNERS else []
+
+        def launch() -> Launch:
+            args = LoopArguments(
+                run=run.pointer,
+                lengths=values_of(lengths),
+                planned=planned.pointer,
+                stop=None if stop is None else stop.pointer,
+                status=mailbox.status,
+                cancelled=mailbox.cancelled,
+                stop_bytes=0 if stop is None else stop.nbytes,
+                rows=rows,
+                advance=advance,
+                room_count=len(states),
+                planner_count=len(ours),
+                planners=tuple(map(_planner, ours)),
+                rooms=tuple(map(_room, states)),
+            )
+            keep = run, planned, mailbox, lengths, stop, *states
+            return Launch(STEER, device, (1, 1), PLAN_THREADS, args, keep, programmatic=True)
+
+        self.start, self.after = launch(), launch()
+        self.first_plans = [] if lengths is None else [state.launch(lengths) for state in ours]
+        for each in self.first_plans:
+            each.arguments.skip = run.pointer + Run.reason.offset

@@ -11,7 +11,8 @@ from stepgraph.runtime.launch import Launch, Template
 from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.structs import read_struct
 
-PlanArguments = read_struct(FOLDER / "plan.cu", "PlanArguments", Plan, Values, TableChange)
+Dealing = read_struct(FOLDER / "deal.cuh", "Dealing")
+PlanArguments = read_struct(FOLDER / "plan.cu", "PlanArguments", Plan, Values, Dealing, TableChange)
 PLAN = Template(
     FOLDER / "plan.cu",
     "plan",
@@ -37,6 +38,7 @@ class StepState(State):
     def __init__(self, schedule: Schedule, memory: Strided) -> None:
         super().__init__(schedule.geometry, memory, Plan, _sections(schedule))
         self.schedule = schedule
+        self.dealing = Dealing(**{name: getattr(schedule, name) for name, _ in Dealing._fields_})
 
     @staticmethod
     def size(schedule: Schedule) -> int:
@@ -45,7 +47,7 @@ class StepState(State):
     def launch(
         self, lengths: Strided, queries: Strided | None = None, table: Strided | None = None
     ) -> Launch:
-        schedule, geometry = self.schedule, self.geometry
+        geometry = self.geometry
         args = PlanArguments(
             plan=self.plan,
             lengths=values_of(lengths),
@@ -55,11 +57,7 @@ class StepState(State):
             page_size=geometry.page_size,
             window=geometry.window,
             query_tokens=geometry.query_tokens,
-            groups=schedule.groups,
-            row_cost=schedule.row_cost,
-            least_share=schedule.least_share,
-            partition=schedule.partition,
-            most_parts=schedule.most_parts,
+            dealing=self.dealing,
         )
         if table is not None:
             args.table = whole_table(table, geometry.table_columns)

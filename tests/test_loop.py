@@ -3,11 +3,12 @@
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
 from problems import NARROW, Problem, assert_same_bits, host, put, raises_naming
-from user_kernels import add, count, floats, late_store, values
+from user_kernels import add, count, floats, late_store, rewrite, values
 
 import stepgraph as sg
 from stepgraph.kernels.loop import STEER
@@ -26,14 +27,14 @@ def test_the_steering_kernel_compiles(architecture):
 class Decoder:
     """Two layers whose results are the next step's queries, keys and values."""
 
-    def __init__(self, device, room, windows=(None,), update=None):
+    def __init__(self, device, room, windows=(None,), update=None, around=nullcontext, **options):
         problems = [Problem(room, NARROW, window=each, unused=None) for each in windows]
-        self.layers = [problem.on(device, max_length=4096) for problem in problems]
+        self.layers = [problem.on(device, max_length=4096, **options) for problem in problems]
         self.table, first = problems[0].table, self.layers[0]
         self.x, y = first.q, first.out
         self.lengths = sg.zeros(len(room), "int32", device)
         table = put(self.table, device)
-        with sg.record(device) as self.graph:
+        with sg.record(device) as self.graph, around(self):
             for layer in self.layers:
                 if update:
                     layer.attention.update(self.lengths, table)
@@ -76,15 +77,87 @@ def test_looped_steps_give_the_bits_of_replays(device):
     looped.assert_same(replayed)
 
 
+@pytest.mark.parametrize("windows", [(None, 8), (None, 8, 20, 30, 40)], ids=["few", "many"])
 @pytest.mark.parametrize("update", [False, True], ids=["planned", "recorded-update"])
-def test_each_kind_of_layer_is_planned(device, update):
-    room, windows, lengths = [48, 100], (None, 8), [14, 70]
+def test_each_kind_of_layer_is_planned(device, update, windows):
+    room, lengths = [48, 100], [14, 70]
     looped, replayed = Decoder(device, room, windows, update), Decoder(device, room, windows)
     loop = looped.loop(lengths)
     loop.run(2)
     assert loop.run(3).wait() == 3
     replayed.replay(lengths, 5)
     looped.assert_same(replayed)
+
+
+@pytest.mark.parametrize("options", [{}, {"partition_tokens": 48}], ids=["balanced", "partitioned"])
+@pytest.mark.parametrize("first", [True, False], ids=["before-attention", "after-attention"])
+def test_the_steps_own_kernels_may_change_the_lengths(device, first, options):
+    """In turn: nothing, a row retires, returns, shrinks, leaps, nothing twice, and runs out."""
+    changes = [{}, {0: 0}, {0: 40, 1: 7}, {-1: 100}, {-1: 650, 0: 41}, {}, {}, {-1: 704}]
+    rows = 300 if device == "cuda" else 4  # more than the steering kernel has threads
+    room, lengths = np.array([64] * (rows - 1) + [704]), np.arange(rows, dtype=np.int32) % 50 + 14
+    lengths[1], lengths[-1] = 0, 600
+    script = np.ones((len(changes), rows), np.int32)
+    for line, change in zip(script, changes, strict=True):
+        line[list(change)] = list(change.values())
+    arrays = sg.zeros(1, "int32", device), put(script, device)
+
+    @contextmanager
+    def around(decoder):
+        if first:
+            rewrite(decoder.lengths, *arrays, rows, grid=1, block=1)
+        yield
+        if not first:
+            rewrite(decoder.lengths, *arrays, rows, grid=1, block=1)
+
+    looped = Decoder(device, room, (None, 40), around=around, **options)
+    replayed = Decoder(device, room, (None, 40), **options)
+    loop = looped.loop(lengths)
+    assert (loop.run(100).wait(), loop.reason) == (len(changes), "pages")
+    for line in script:
+        replayed.replay(lengths, 1)
+        lengths = np.where(line == 1, lengths, line)
+        lengths += lengths > 0
+    assert looped.lengths.numpy().tolist() == lengths.tolist()
+    looped.assert_same(replayed)
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_page_past_the_cache_is_an_error_from_the_step_that_reaches_it(device, steps):
+    layer = Problem([64, 64], NARROW, unused=None).on(device)
+    table = layer.problem.table.copy()
+    table[1, 2] = 1000
+    layer.attention.update([0, 0], table)
+    loop = layer.record().loop(put(np.array([5, 30], np.int32), device))
+    assert loop.run(steps).wait() == steps
+    assert np.isnan(host(layer.out)).any(axis=(1, 2)).tolist() == [False, steps == 4]
+    with pytest.raises(sg.StepError) if steps == 4 else nullcontext():
+        layer.attention.check()
+
+
+def test_a_kernels_negative_length_is_an_error(device):
+    layer = Problem([64, 64], NARROW, unused=None).on(device)
+    layer.update([0, 0])
+    lengths, line = put(np.array([5, 30], np.int32), device), sg.zeros(1, "int32", device)
+    script = put(np.array([[-7, 1], [1, 1]], np.int32), device)
+    with sg.record(device) as graph:
+        layer.launch()
+        rewrite(lengths, line, script, 2, grid=1, block=1)
+    assert graph.loop(lengths).run(2).wait() == 2
+    assert np.isnan(host(layer.out)).any(axis=(1, 2)).tolist() == [True, False]
+    with pytest.raises(sg.StepError):
+        layer.attention.check()
+
+
+def test_a_run_leaves_the_plan_of_its_last_step(device):
+    layer = Problem([32, 640], NARROW, unused=None).on(device)
+    layer.update([0, 0])
+    graph = layer.record()
+    assert graph.loop(put(np.array([30, 600], np.int32), device)).run(9).wait() == 3
+    layer.out.fill(0)
+    graph.replay()
+    layer.problem.lengths[:] = 32, 602
+    layer.verify()
 
 
 @pytest.mark.parametrize(

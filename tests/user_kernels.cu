@@ -18,3 +18,11 @@ __global__ void waiting_copy(float* out, const float* x) {
 }
 
 __global__ void count(int* counter, int* flag, int limit) { *flag = ++*counter >= limit; }
+
+// Sets each length to its entry in the script's next line, unless that is 1.
+__global__ void rewrite(int* lengths, int* line, const int* script, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    if (script[*line * rows + row] != 1) lengths[row] = script[*line * rows + row];
+  }
+  ++*line;
+}

@@ -21,6 +21,11 @@ def _count(counter, flag, limit):
     flag[...] = counter >= limit
 
 
+def _rewrite(lengths, line, script, rows):
+    np.copyto(lengths, script[line[0]], where=script[line[0]] != 1)
+    line += 1
+
+
 axpy = sg.Kernel(FILE, "axpy", AXPY_SIGNATURE, cpu=_axpy)
 late_store = sg.Kernel(
     FILE,
@@ -39,7 +44,13 @@ waiting_copy = sg.Kernel(
 count = sg.Kernel(
     FILE, "count", {"counter": "int32[1]", "flag": "int32[1]", "limit": "int32"}, cpu=_count
 )
-ALL = axpy, late_store, waiting_copy, count
+rewrite = sg.Kernel(
+    FILE,
+    "rewrite",
+    {"lengths": "int32[rows]", "line": "int32[1]", "script": "const int32[]", "rows": "int32"},
+    cpu=_rewrite,
+)
+ALL = axpy, late_store, waiting_copy, count, rewrite
 
 
 def floats(value, device, size=8):

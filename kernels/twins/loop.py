@@ -3,6 +3,7 @@
 from typing import Any
 
 from stepgraph.kernels.operands import KINDS, LARGEST_INT
+from stepgraph.kernels.twins.plan import deal, prepare_rows
 from stepgraph.runtime.dtypes import INT32, INT64, UINT8, UINT32
 from stepgraph.runtime.strided import numpy_at
 
@@ -43,7 +44,11 @@ def steer(args: Any) -> None:
         run.number <= numpy_at(args.cancelled, (), INT64),
         not all(_fits(room, *each) for room in args.rooms[: args.room_count] for each in live),
     )
-    reason = next((index for index, ended in enumerate(endings, 1) if ended), 0)
+    run.reason = next((index for index, ended in enumerate(endings, 1) if ended), 0)
     numpy_at(args.status, (), INT64)[()] = (
-        run.number % _RUN_NUMBERS << 35 | reason << 32 | run.steps
+        run.number % _RUN_NUMBERS << 35 | run.reason << 32 | run.steps
     )
+    if run.steps and not run.reason:
+        for each in args.planners[: args.planner_count]:
+            rows = prepare_rows(each, lengths.tolist(), [each.query_tokens] * args.rows)
+            deal(each.plan, each.dealing, rows)

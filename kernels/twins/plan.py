@@ -1,4 +1,4 @@
-"""plan.cu, step.cuh and table.cuh."""
+"""plan.cu, deal.cuh, step.cuh and table.cuh."""
 
 import ctypes
 from collections.abc import Iterator
@@ -100,23 +100,25 @@ def prepare_rows(args: Any, lengths: list[int], counts: list[int]) -> list[_Row]
     return rows
 
 
-def _fixed_cuts(args: Any, row: _Row) -> range:
-    least = ceil_div(row.length - row.begin, args.most_parts)
-    tokens = round_up(least, TILE_TOKENS) if least > args.partition else args.partition
+def _fixed_cuts(rules: Any, row: _Row) -> range:
+    least = ceil_div(row.length - row.begin, rules.most_parts)
+    tokens = round_up(least, TILE_TOKENS) if least > rules.partition else rules.partition
     return range(row.begin, row.length, tokens)
 
 
-def _cost(args: Any, row: _Row) -> int:
-    return row.tiles + int(args.row_cost) * (len(_fixed_cuts(args, row)) if args.partition else 1)
+def _cost(rules: Any, row: _Row) -> int:
+    return row.tiles + int(rules.row_cost) * (
+        len(_fixed_cuts(rules, row)) if rules.partition else 1
+    )
 
 
-def _cut(args: Any, row: _Row, start: int, share: int) -> Iterator[tuple[int, int, int]]:
+def _cut(rules: Any, row: _Row, start: int, share: int) -> Iterator[tuple[int, int, int]]:
     """The group, first token and end of each part of a row at `start` on the line."""
-    if args.partition:
-        cuts = _fixed_cuts(args, row)
+    if rules.partition:
+        cuts = _fixed_cuts(rules, row)
         for part, begin in enumerate(cuts):
-            middle = (2 * part + 1) * _cost(args, row) // (2 * len(cuts))
-            group = min((start + middle) // share, args.groups - 1)
+            middle = (2 * part + 1) * _cost(rules, row) // (2 * len(cuts))
+            group = min((start + middle) // share, rules.groups - 1)
             yield group, begin, min(row.length, begin + cuts.step)
         return
     for group in range(start // share, (start + row.tiles - 1) // share + 1):
@@ -125,19 +127,16 @@ def _cut(args: Any, row: _Row, start: int, share: int) -> Iterator[tuple[int, in
         yield group, max(tile * TILE_TOKENS, row.begin), end
 
 
-def plan(args: Any) -> None:
-    counts = read_values(args.queries, args.rows, INT64)
-    lengths = np.where((counts < 0) | (counts > args.query_tokens), -1, read_lengths(args))
-    rows = prepare_rows(args, lengths.tolist(), counts.tolist())
-    total = sum(_cost(args, row) for row in rows)
-    share = max(ceil_div(total - args.row_cost, args.groups), args.least_share)
-    shares, segments = items_at(args.plan.shares, Share), items_at(args.plan.segments, Segment)
-    for group in range(args.groups):
+def deal(plan: Any, rules: Any, rows: list[_Row]) -> None:
+    total = sum(_cost(rules, row) for row in rows)
+    share = max(ceil_div(total - rules.row_cost, rules.groups), rules.least_share)
+    shares, segments = items_at(plan.shares, Share), items_at(plan.segments, Segment)
+    for group in range(rules.groups):
         shares[group] = Share()
     start = index = slot = tasks = 0
     for row in rows:
-        parts = list(_cut(args, row, start, share))
-        start += _cost(args, row)
+        parts = list(_cut(rules, row, start, share))
+        start += _cost(rules, row)
         for part, (group, begin, end) in enumerate(parts):
             own_slot = slot + part if len(parts) > 1 else -1
             segments[index] = Segment(row.number, begin, end, row.length, row.queries, own_slot)
@@ -149,6 +148,14 @@ def plan(args: Any) -> None:
             lanes = min(32, 1 << (ceil_div(len(parts), _PARTS_PER_LANE) - 1).bit_length())
             for lane in range(lanes):
                 task = MergeTask(row.number, slot, len(parts), lane)
-                items_at(args.plan.tasks, MergeTask)[tasks + lane] = task
+                items_at(plan.tasks, MergeTask)[tasks + lane] = task
             slot, tasks = slot + len(parts), tasks + lanes
-    numpy_at(args.plan.task_count, (1,), INT32)[0] = tasks
+    numpy_at(plan.task_count, (1,), INT32)[0] = tasks
+
+
+def plan(args: Any) -> None:
+    if args.skip and numpy_at(args.skip, (), INT32):
+        return
+    counts = read_values(args.queries, args.rows, INT64)
+    lengths = np.where((counts < 0) | (counts > args.query_tokens), -1, read_lengths(args))
+    deal(args.plan, args.dealing, prepare_rows(args, lengths.tolist(), counts.tolist()))
