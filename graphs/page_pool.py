@@ -2,15 +2,17 @@
 
 import operator
 from array import array
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stepgraph.runtime.dtypes import INT32
+
 Slots = NDArray[np.int64]
 
-_NO_PAGE = -1
+_NO_PAGE, _NO_PAGE_BYTE = -1, b"\xff"
 _NO_SLOTS: Slots = np.empty(0, np.int64)
 
 
@@ -21,8 +23,11 @@ class OutOfPages(RuntimeError):
 @dataclass(slots=True)
 class _Sequence:
     length: int
-    pages: "array[int]"  # its row of the table, as int32, so that `tables` only joins bytes
+    pages: "array[int]"  # its row of the table, as int32; never changed in place, so forks share it
     released: int = 0  # how many leading entries of `pages` were given back and are _NO_PAGE
+
+
+_EMPTY_ROW = _Sequence(0, array("i"))
 
 
 def _integer(name: str, value: int, least: int | None = 0, most: int | None = None) -> int:
@@ -41,8 +46,9 @@ class PagePool:
     """Deals the `pages` pages of a cache, of `page_size` tokens each, to sequences.
 
     A sequence is named by any hashable key but None. Forks share pages, and a shared page is
-    replaced by a copy when one of its holders grows into it. A call that raises changes nothing;
-    an unknown sequence raises KeyError. One pool serves all layers that use the same table.
+    replaced by a copy when one of its holders grows into it. A call that raises, or that an
+    interrupt ends, changes nothing; an unknown sequence raises KeyError. One pool serves all layers
+    that use the same table.
 
         pool.add("a", length=prompt_tokens)
         source, destination = pool.grow("a")
@@ -74,7 +80,8 @@ class PagePool:
         """Start a sequence with room for `length` tokens; `slots` says where they go."""
         self._require_new("sequence", sequence)
         length = _integer("length", length)
-        self._sequences[sequence] = _Sequence(length, self._take(self._pages_for(length)))
+        taken = self._next_free(self._pages_for(length))
+        self._commit(sequence, _Sequence(length, taken), gained=taken)
 
     def grow(self, sequence: Hashable, tokens: int = 1) -> tuple[Slots, Slots]:
         """Lengthen a sequence, and return `(source, destination)` for `copy_slots`.
@@ -85,20 +92,20 @@ class PagePool:
         """
         entry = self._find(sequence)
         tokens = _integer("tokens", tokens)
-        filled = entry.length % self.page_size
+        length, filled = entry.length + tokens, entry.length % self.page_size
         unshare = tokens > 0 and filled > 0 and self._holders[entry.pages[-1]] > 1
-        needed = self._pages_for(entry.length + tokens) - len(entry.pages) + unshare
         source = destination = _NO_SLOTS
-        if needed:
-            taken = self._take(needed)
-            if unshare:
-                shared = entry.pages.pop()
-                self._holders[shared] -= 1
-                offsets = np.arange(filled, dtype=np.int64)
-                source = shared * self.page_size + offsets
-                destination = taken[0] * self.page_size + offsets
-            entry.pages.extend(taken)
-        entry.length += tokens
+        if not unshare and length <= len(entry.pages) * self.page_size:
+            entry.length = length
+            return source, destination
+        kept = len(entry.pages) - unshare
+        taken = self._next_free(self._pages_for(length) - kept)
+        if unshare:
+            offsets = np.arange(filled, dtype=np.int64)
+            source = entry.pages[-1] * self.page_size + offsets
+            destination = taken[0] * self.page_size + offsets
+        grown = _Sequence(length, entry.pages[:kept] + taken, entry.released)
+        self._commit(sequence, grown, gained=taken, lost=entry.pages[kept:])
         return source, destination
 
     def truncate(self, sequence: Hashable, length: int) -> None:
@@ -114,23 +121,20 @@ class PagePool:
                 f"since the tokens before that were released; got {length}"
             )
         kept = self._pages_for(length)
-        self._give_back(entry.pages[max(kept, entry.released) :])
-        del entry.pages[kept:]
-        entry.length = length
-        entry.released = min(entry.released, kept)
+        shorter = _Sequence(length, entry.pages[:kept], min(entry.released, kept))
+        self._commit(sequence, shorter, lost=entry.pages[max(kept, entry.released) :])
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
         """Start `child` with the tokens of `parent`, in the same pages."""
         entry = self._find(parent)
         self._require_new("child", child)
-        for page in entry.pages[entry.released :]:
-            self._holders[page] += 1
-        self._sequences[child] = _Sequence(entry.length, entry.pages[:], entry.released)
+        copy = _Sequence(entry.length, entry.pages, entry.released)
+        self._commit(child, copy, gained=entry.pages[entry.released :])
 
     def free(self, sequence: Hashable) -> None:
         """Forget a sequence. The pages that it alone held become free."""
-        self.truncate(sequence, 0)
-        del self._sequences[sequence]
+        entry = self._find(sequence)
+        self._commit(sequence, None, lost=entry.pages[entry.released :])
 
     def release_before(self, sequence: Hashable, token: int) -> None:
         """Give back the pages that lie wholly before `token`, the first that a window still sees.
@@ -141,9 +145,10 @@ class PagePool:
         entry = self._find(sequence)
         passed = _integer("token", token, least=None, most=entry.length) // self.page_size
         if passed > entry.released:
-            self._give_back(entry.pages[entry.released : passed])
-            entry.pages[entry.released : passed] = _blank(passed - entry.released)
-            entry.released = passed
+            rest = _Sequence(
+                entry.length, array("i", [_NO_PAGE]) * passed + entry.pages[passed:], passed
+            )
+            self._commit(sequence, rest, lost=entry.pages[entry.released : passed])
 
     def tables(
         self, sequences: Iterable[Hashable | None]
@@ -152,15 +157,12 @@ class PagePool:
 
         The table is as wide as its longest row, and at least 1. Unused entries are -1.
         """
-        empty = _Sequence(0, _blank(0))
-        rows = [empty if key is None else self._find(key) for key in sequences]
-        width = max([1, *[len(row.pages) for row in rows]])
-        blank, table = _blank(width), _blank(0)
-        for row in rows:
-            table += row.pages
-            table += blank[len(row.pages) :]
-        lengths = np.array([row.length for row in rows], np.int32)
-        return lengths, np.frombuffer(table, np.int32).reshape(len(rows), width)
+        rows = [_EMPTY_ROW if key is None else self._find(key) for key in sequences]
+        pages = [row.pages.tobytes() for row in rows]
+        size = max([4, *map(len, pages)])  # of a row, in bytes
+        table = bytearray().join([each.ljust(size, _NO_PAGE_BYTE) for each in pages])
+        lengths = np.array([row.length for row in rows], INT32)
+        return lengths, np.ndarray((len(rows), size // 4), INT32, table)
 
     def slots(self, sequence: Hashable, start: int, stop: int) -> Slots:
         """The slots of tokens `start` to `stop - 1`, for `append`. A released token gets -1."""
@@ -186,20 +188,45 @@ class PagePool:
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def _take(self, count: int) -> "array[int]":
+    def _next_free(self, count: int) -> "array[int]":
         if count > len(self._free):
             raise OutOfPages(f"pages needed: {count}; free: {len(self._free)} of {self.pages}")
-        taken = array("i", [self._free.pop() for _ in range(count)])
-        for page in taken:
-            self._holders[page] = 1
-        return taken
+        return array("i", self._free[: -count - 1 : -1])
 
-    def _give_back(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                self._free.append(page)
+    def _commit(
+        self,
+        sequence: Hashable,
+        entry: _Sequence | None,
+        gained: Sequence[int] = (),
+        lost: Sequence[int] = (),
+    ) -> None:
+        """Makes every change of pages. Those `gained` are held already, or from `_next_free`.
 
+        The sequence changes last and in one step, so the counts can be made again from the
+        sequences wherever an interrupt lands.
+        """
+        holders, free = self._holders, self._free
+        try:
+            for page in gained:
+                if not holders[page]:
+                    free.pop()
+                holders[page] += 1
+            for page in lost:
+                holders[page] -= 1
+                if not holders[page]:
+                    free.append(page)
+            if entry is None:
+                del self._sequences[sequence]
+            else:
+                self._sequences[sequence] = entry
+        except BaseException:
+            self._count_again()
+            raise
 
-def _blank(entries: int) -> "array[int]":
-    return array("i", [_NO_PAGE]) * entries
+    def _count_again(self) -> None:
+        holders = [0] * self.pages
+        for entry in self._sequences.values():
+            for page in entry.pages[entry.released :]:
+                holders[page] += 1
+        free = [page for page in reversed(range(self.pages)) if not holders[page]]
+        self._holders, self._free = holders, free
