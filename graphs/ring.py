@@ -28,14 +28,20 @@ class Ring:
         roomy = min((STEPS_AHEAD + _SPARE_MESSAGES) * largest, BYTES_AHEAD + 2 * largest)
         self.capacity = max(roomy, _SPARE_MESSAGES * largest)
         self._buffer = buffer = Buffer(device, _HEADER_BYTES + self.capacity, pinned=True)
+        self._is_gpu = device.is_gpu
         self.progress = buffer.pointer
         self._pointer = buffer.pointer + _HEADER_BYTES
         self._bytes = numpy_at(self._pointer, (self.capacity,), UINT8, owner=buffer)
         self._progress = numpy_at(self.progress, (1,), INT64, owner=buffer)
         self._progress[0] = self._freed = 0
-        # The message being written. Set `start` to `end` once its kernel is enqueued, and `end` to
-        # `start` before the next, which drops what an interrupted step wrote.
+        # The message being written. Set `start` to `end` once its kernel is enqueued.
         self.start = self.end = 0
+
+    def drop(self, stream: int) -> None:
+        """Takes back the message of an interrupted step, whose kernel may have been enqueued."""
+        if self._is_gpu:
+            check(cu.cuStreamSynchronize(stream))
+        self.end = self.start
 
     def write(self, array: HostArray, stream: int) -> int:
         """Adds a dense copy to the message and returns its address. Waits if the ring is full."""

@@ -48,28 +48,35 @@ def check_counts(step: Step, geometry: Geometry) -> None:
         check_range(step.queries, "query_counts", geometry.query_tokens, "query_tokens")
 
 
-def check_limits(step: Step, geometry: Geometry, table_shape: tuple[int, ...] | None) -> None:
-    """Checks all that the host can see. `table_shape` is None if only the device knows it."""
-    lengths, table, _ = step
-    rows = lengths.shape[0]
+def length_limit(
+    geometry: Geometry, rows: int, table_shape: tuple[int, ...] | None
+) -> tuple[int, str]:
+    """Checks a step's shapes, and gives the greatest length that they allow, with its cause."""
     if rows > geometry.max_batch:
         raise ValueError(f"lengths has {rows} rows, but max_batch is {geometry.max_batch}")
-    if table is not None and table.shape[0] > geometry.max_batch:
-        raise ValueError(
-            f"block_table has {table.shape[0]} rows, but max_batch is {geometry.max_batch}"
-        )
+    if table_shape is not None:
+        if table_shape[0] > geometry.max_batch:
+            raise ValueError(
+                f"block_table has {table_shape[0]} rows, but max_batch is {geometry.max_batch}"
+            )
+        if (room := table_shape[1] * geometry.page_size) <= geometry.max_length:
+            return room, "what the columns of block_table hold"
+    return geometry.max_length, "max_length"
+
+
+def check_limits(step: Step, geometry: Geometry, table_shape: tuple[int, ...] | None) -> None:
+    """Checks all that the host can see. `table_shape` is None if only the device knows it."""
+    lengths = step.lengths
+    most, limit = length_limit(geometry, lengths.shape[0], table_shape)
     if not isinstance(lengths, np.ndarray):
         return
-    most, limit = geometry.max_length, "max_length"
-    if table_shape is not None:
-        if (room := table_shape[1] * geometry.page_size) <= most:
-            most, limit = room, "what the columns of block_table hold"
-        if rows > table_shape[0] and lengths[table_shape[0] :].any():
-            raise ValueError(
-                f"lengths has live rows past the {table_shape[0]} rows of block_table"
-                if table_shape[0]
-                else "lengths has live rows, but no block_table has been given"
-            )
+    if table_shape and len(lengths) > table_shape[0] and lengths[table_shape[0] :].any():
+        raise ValueError(
+            f"lengths has live rows past the {table_shape[0]} rows of block_table"
+            if table_shape[0]
+            else "lengths has live rows, but no block_table has been given, or the update that "
+            "gave the last one was interrupted"
+        )
     check_range(lengths, "lengths", most, limit)
 
 

@@ -11,13 +11,14 @@ import numpy as np
 from stepgraph.graphs.checks import Indices
 from stepgraph.graphs.mirror import Mirror
 from stepgraph.graphs.ring import Ring
-from stepgraph.graphs.step import Step, check_limits
+from stepgraph.graphs.step import Step, check_limits, length_limit
 from stepgraph.kernels.operands import INDEX_DTYPES, KINDS, Values, values_of
 from stepgraph.kernels.state import State, whole_table
 from stepgraph.runtime.dtypes import INT32, INT64, HostArray
 from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.strided import Strided
 
+_NO_TABLE = 0, 0
 _UNSIGNED = {dtype: np.dtype(f"u{dtype.itemsize}") for dtype in INDEX_DTYPES}
 _KINDS = {dtype: KINDS.index(dtype) for dtype in INDEX_DTYPES}
 
@@ -30,8 +31,8 @@ class Updater:
         # Lengths, query counts or starts, and a table or its listed changes with their row starts.
         largest_message = 8 * (3 * geometry.max_batch + 2 + state.table.size)
         self._ring = Ring(state.memory.place, largest_message)
-        self._mirror = Mirror(state.table.shape)
-        self._table_shape: tuple[int, ...] = (0, 0)
+        self._mirror = Mirror()
+        self._table_shape: tuple[int, ...] = _NO_TABLE
         # Once a graph can write the table, the host never knows again what it holds.
         self._table_in_graph = False
         # No graph ever holds this launch, so each step changes it in place.
@@ -42,22 +43,26 @@ class Updater:
         self._few_changes = np.frombuffer(args.table.few, INT64)
         self._by_value = Values(stride=4, kind=_KINDS[INT32])
         self._no_queries = Values.from_buffer_copy(args.queries)
+        # What `args` holds: storing a struct costs far more than seeing that it is there.
+        self._lengths: Any = None
+        self._queries: Any = None
+        self._checked_shapes: object = None  # of the last plain step, and the length they allow
+        self._longest = 0
 
     def update_if_plain(self, stream: int, lengths: HostArray, table: Any) -> bool:
         """Takes the usual step, good NumPy arrays, with the fewest checks. Else does nothing."""
-        geometry, shape = self._geometry, self._table_shape
+        shape = self._table_shape
         if table is not None:
             if type(table) is not np.ndarray or table.ndim != 2 or table.dtype not in _KINDS:
                 return False
             shape = table.shape
         unsigned = _UNSIGNED.get(lengths.dtype)
-        if unsigned is None or lengths.ndim != 1:
+        if unsigned is None or lengths.ndim != 1 or not 0 < (rows := len(lengths)) <= shape[0]:
             return False
-        if not 0 < len(lengths) <= shape[0] <= geometry.max_batch:
-            return False
+        if (shapes := (rows, shape)) != self._checked_shapes:
+            self._longest, self._checked_shapes = length_limit(self._geometry, *shapes)[0], shapes
         magnitudes = lengths.view(unsigned)  # a negative length reads as a huge one
-        longest = magnitudes.item(magnitudes.argmax())
-        if longest > geometry.max_length or longest > shape[1] * geometry.page_size:
+        if magnitudes.item(magnitudes.argmax()) > self._longest:
             return False
         self._send(stream, lengths, table, None)
         return True
@@ -70,29 +75,37 @@ class Updater:
             queue.wait_for_producers(step)
             self._send(queue.stream, lengths, table, queries)
             return
-        queue.submit(self._state.launch(*step.on_device(queue, self._state)))
+        launch = self._state.launch(*step.on_device(queue, self._state))
         if table is not None:
             self._table_in_graph, self._table_shape = True, table.shape
+        queue.submit(launch)
 
     def _send(
         self, stream: int, lengths: Indices, table: Indices | None, queries: Indices | None
     ) -> None:
         args, ring = self._arguments, self._ring
-        ring.end = start = ring.start
+        if ring.end != (start := ring.start):
+            ring.drop(stream)
         args.rows = rows = lengths.shape[0]
         if type(lengths) is np.ndarray and rows <= len(self._few_lengths):
             self._few_lengths[:rows] = lengths
-            args.lengths = self._by_value
+            if self._lengths is not self._by_value:
+                args.lengths = self._lengths = self._by_value
         else:
-            args.lengths = self._values(lengths, stream)
-        args.queries = self._no_queries if queries is None else self._values(queries, stream)
+            args.lengths = self._lengths = self._values(lengths, stream)
+        if queries is not None:
+            args.queries = self._queries = self._values(queries, stream)
+        elif self._queries is not self._no_queries:
+            args.queries = self._queries = self._no_queries
         if table is None:
             self._change.given = 0
-        elif isinstance(table, Strided):
-            self._mirror.forget()
-            args.table = whole_table(table, self._columns)
         else:
-            self._stage_table(table, stream)
+            self._table_shape = _NO_TABLE  # an interrupt leaves it unknown which the device holds
+            if isinstance(table, Strided):
+                self._mirror.forget()
+                args.table = whole_table(table, self._columns)
+            else:
+                self._stage_table(table, stream)
         if ring.end == start:
             args.progress = None
         else:
@@ -115,18 +128,19 @@ class Updater:
         if width > self._columns:
             table, width = table[:, : self._columns], self._columns
         change.given, change.rows, change.width = 1, rows, width
-        changed = None if self._table_in_graph else self._mirror.changes(table)
-        if changed is None:
+        changes = None if self._table_in_graph else self._mirror.changes(table)
+        if changes is None:
             whole.data = self._ring.write(table, stream)
             whole.stride, whole.kind = table.itemsize, _KINDS[table.dtype]
             change.row_stride = width * table.itemsize
             return
         whole.data = change.listed = None
+        changed, pages = changes
         change.count = count = len(changed)
         if 2 * count > len(self._few_changes):
             starts = changed.searchsorted(np.arange(rows + 1) * width)
-            listed = np.concatenate((changed, table.flat[changed], starts), dtype=INT64)
+            listed = np.concatenate((changed, pages, starts), dtype=INT64)
             change.listed = self._ring.write(listed, stream)
         elif count:
             self._few_changes[:count] = changed
-            self._few_changes[count : 2 * count] = table.flat[changed]
+            self._few_changes[count : 2 * count] = pages
