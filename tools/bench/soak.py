@@ -29,7 +29,9 @@ from stepgraph.tools.bench.session import (
 _LAYERS, _ROWS, _HEADS, _DIM, _PAGE_SIZE = 2, 4, 4, 128, 16
 _MAX_LENGTH = 256  # short enough for one wrong token to move a result by several tolerances
 _LONGEST_PROMPT = 80
-_PAGES = _ROWS * _MAX_LENGTH // _PAGE_SIZE  # none to spare, so that all are soon used again
+_PAGES = (
+    _ROWS * _MAX_LENGTH // _PAGE_SIZE
+)  # what full rows need, so a page that leaks is soon missed
 # Primes, so that none keeps in step with another or with the pages.
 _TOKENS, _STEPS_A_CHANGE, _STEPS_A_SAMPLE = 509, 37, 499
 _FEWEST_SAMPLES = 40  # a short run changes its rows and is sampled at least this often
@@ -54,6 +56,7 @@ class _Server:
         self._pool = sg.PagePool(_PAGES, _PAGE_SIZE)
         self._histories: dict[int, list[int]] = {}  # by row: the tokens of its sequence
         self._rows: list[int | None] = [None] * _ROWS
+        self._lengths = np.zeros(_ROWS, np.int32)
 
         # A token is, for each layer, its queries, its key and its value.
         shape = _TOKENS, _LAYERS, _HEADS + 2, _DIM
@@ -84,8 +87,9 @@ class _Server:
     def run(self, steps: int, steps_a_change: int, steps_a_sample: int) -> None:
         pool, histories = self._pool, self._histories
         for step in range(self.steps, self.steps + steps):
-            if step % steps_a_change == 0:
+            if rows_changed := step % steps_a_change == 0:
                 self._change_rows(steps_a_change)
+            free_pages = pool.free_pages
             for row, history in histories.items():
                 history.append((step * _ROWS + row) % _TOKENS)
                 source, destination = pool.grow(row)
@@ -93,7 +97,12 @@ class _Server:
                     self.counts["pages copied"] += 1
                     for k_pages, v_pages in self._caches:
                         sg.copy_slots(k_pages, v_pages, source, destination)
-            self._attention.update(*pool.tables(self._rows))
+            if rows_changed or pool.free_pages != free_pages:
+                self._lengths, table = pool.tables(self._rows)
+                self._attention.update(self._lengths, table)
+            else:
+                self._lengths += np.sign(self._lengths)
+                self._attention.update(self._lengths)
             self._graph.replay()
             self.steps = step + 1
             if self.steps % steps_a_sample == 0:
