@@ -167,6 +167,20 @@ def test_preserve_restores_small_arrays_before_each_replay_and_all_at_the_end(pl
     assert (values(small), values(large), values(unlisted)) == ({3}, {4}, {len(seen)})
 
 
+def test_lengths_that_move_between_replays_are_pointed_out():
+    step, lengths = Step("cpu"), np.array([1, 2, 3])
+    with sg.record("cpu") as graph:
+        step.attend()
+
+    def advance():
+        lengths[:] += 1
+        step.attention.update(lengths, step.table)
+
+    assert "lengths changed" in sg.profile(graph, replays=1, before=advance).notes[0]
+    held = sg.profile(graph, replays=1, before=advance, preserve=[lengths])
+    assert not any("lengths changed" in note for note in held.notes)
+
+
 def test_arrays_are_restored_after_an_interrupt(device):
     x, one, calls = floats(3, device, 1 << 19), floats(1, device), iter([1, 1, 0])
     with sg.record(device) as graph:

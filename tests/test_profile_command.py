@@ -1,13 +1,17 @@
 """`stepgraph profile` and `stepgraph bench profile`, and NVTX ranges."""
 
+import contextlib
+import io
 import json
 import sys
+from pathlib import Path
 
 import pytest
-from commands import output, python, refusal
+from commands import command, output, python, refusal
 
 import stepgraph as sg
 from stepgraph.runtime.compiler import compile_source
+from stepgraph.tools.cli import main
 from stepgraph.tools.profiling import measure
 from stepgraph.tools.profiling.spin import SPIN
 
@@ -34,6 +38,21 @@ import stepgraph as sg
 x = sg.zeros(4, device="cpu")
 with sg.record("cpu") as graph:
     x.fill(1)
+"""
+FAILS_LATER = """
+import stepgraph as sg
+calls = []
+def step():
+    calls.append(1)
+    if len(calls) > 2:
+        raise {}
+with sg.record("cpu") as graph:
+    sg.call(step)
+for _ in range(2):
+    try:
+        graph.replay()
+    except KeyboardInterrupt:
+        pass
 """
 
 
@@ -87,10 +106,49 @@ def test_a_script_is_stopped_at_the_replay_asked_for(tmp_path):
     assert (sg.Graph.replay, sys.argv, sys.path) == before
 
 
-def test_a_script_may_only_record(tmp_path):
-    (tmp_path / "records.py").write_text(RECORDS)
-    found, _ = profiled(tmp_path, tmp_path / "records.py")
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "",
+        "raise SystemExit(0)",
+        "import os; os.chdir('elsewhere'); graph.replay()",
+        "import io, sys; sys.stdout = io.StringIO(); graph.replay()",
+        "try: graph.replay()\nfinally: 1 / 0",
+        "try: graph.replay()\nexcept: raise SystemExit(1)",
+        "import threading; t = threading.Thread(target=graph.replay); t.start(); t.join()",
+    ],
+    ids=["records", "exits", "moves", "redirects", "cleanup fails", "catches all", "thread"],
+)
+@pytest.mark.filterwarnings("ignore:(?s).*_Stopped")  # pytest reports even a thread's SystemExit
+def test_the_profile_does_not_depend_on_how_a_script_ends(tmp_path, monkeypatch, ending):
+    monkeypatch.chdir(tmp_path)
+    Path("elsewhere").mkdir()
+    Path("script.py").write_text(RECORDS + ending)
+    found, text = profiled(Path(), "script.py")
     assert [node.name for node in found.nodes] == ["copy"]
+    assert str(found) in text
+    assert Path.cwd() == tmp_path
+
+
+def test_files_are_written_before_the_script_winds_down(tmp_path):
+    (tmp_path / "script.py").write_text(
+        RECORDS + "try: graph.replay()\nfinally: raise KeyboardInterrupt"
+    )
+    assert command("profile", "--json", tmp_path / "p.json", tmp_path / "script.py").status == 130
+    assert sg.Profile.load(tmp_path / "p.json").title == "script.py"
+
+
+def test_a_script_cannot_swallow_an_interrupt_of_the_profiler(tmp_path):
+    (tmp_path / "script.py").write_text(FAILS_LATER.format("KeyboardInterrupt"))
+    assert command("profile", tmp_path / "script.py").status == 130
+
+
+def test_files_are_written_though_the_table_cannot_be(tmp_path):
+    (tmp_path / "\xe9.py").write_text(RECORDS)
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    with contextlib.redirect_stdout(terminal), pytest.raises(SystemExit):
+        main(["profile", "--json", str(tmp_path / "p.json"), str(tmp_path / "\xe9.py")])
+    assert sg.Profile.load(tmp_path / "p.json").title == "\xe9.py"
 
 
 @pytest.mark.parametrize(
@@ -104,6 +162,8 @@ def test_a_script_may_only_record(tmp_path):
         ("", "replayed no graph"),
         (RECORDS + "graph.replay()", "made only 1 replays"),
         (RECORDS + "graph.close()", "it is closed"),
+        ("import asyncio\nraise asyncio.CancelledError", "line 2: CancelledError"),
+        (FAILS_LATER.format("IndexError('full')"), "line 7: IndexError: full"),
     ],
 )
 def test_a_damaged_script_is_named(tmp_path, text, message):
@@ -122,6 +182,12 @@ def test_a_damaged_script_is_named(tmp_path, text, message):
         (["loop.py", "--load", "p.json"], "not both"),
         (["--lengths", "a.txt", "--batch", 2], "not both"),
         (["--at-replay", 2], "needs a script"),
+        (["--column", 2], "needs --lengths"),
+        (["--load", "p.json", "--warm"], "--load runs nothing"),
+        (["--load", "p.json", "--replays", 3], "--load runs nothing"),
+        (["--trace", "serve.py"], "--trace takes the name of a file to write"),
+        (["--json", "p.json", "--trace", "./p.json"], "would overwrite the file of --json"),
+        (["--load", "p.json", "--trace", "p.json"], "would overwrite the file of --load"),
         (["--html", "no/such/folder/p.html"], "there is no folder"),
         (["--batch", 0], "--batch"),
         (["--length", 2**40], "max_length must be"),
@@ -129,7 +195,8 @@ def test_a_damaged_script_is_named(tmp_path, text, message):
         (["--device", "tpu"], "device must be"),
     ],
 )
-def test_bad_flags(arguments, message):
+def test_bad_flags(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert message in refusal("profile", *arguments)
 
 

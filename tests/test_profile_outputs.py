@@ -139,6 +139,8 @@ def test_json_keeps_its_names_and_loads_back(profile, tmp_path):
         ('"version": 1', '"version": 2', "version 2, but this stepgraph reads version 1"),
         ('"time_us": 20', '"time_us": "20"', "profile.nodes[0].time_us is missing or damaged"),
         ('"time_us": 20', '"time_us": NaN', "profile.nodes[0].time_us is missing or damaged"),
+        ('"time_us": 20', '"time_us": -20', "damaged: it has a negative time"),
+        ('"begin": 64', '"begin": 90', "damaged: it has a negative time, size"),
         ('"host_us"', '"renamed"', "profile.host_us is missing or damaged"),
         ('"cold": true,', '"cold": ', "not valid JSON"),
     ],
@@ -187,6 +189,20 @@ def test_report_stands_alone_and_names_stay_text(profile, tmp_path):
     assert len(bars) == 4
     assert bar["style"] == f"left:{33 / 85:.4%};width:{50 / 85:.4%}"
     assert sum("row" in given.get("title", "") for _, given in page.tags) == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["", "\ud800", "$title ${x} {0} %s", "a\nb\u202e", "</style>" * 999]
+)
+def test_any_name_reaches_every_output(profile, tmp_path, name):
+    node = dataclasses.replace(profile.nodes[0], name=name, kernel=name, kind=name)
+    named = dataclasses.replace(profile, title=name, nodes=(node,), notes=(name,))
+    named.save_json(tmp_path / "p.json")
+    files = "--html", tmp_path / "r.html", "--trace", tmp_path / "t.json"
+    text = output("profile", "--load", tmp_path / "p.json", *files)
+    assert text.replace("\n", "").isprintable()
+    assert json.loads((tmp_path / "t.json").read_text())["traceEvents"][-1]["name"] == name
+    assert (tmp_path / "r.html").read_text(encoding="utf-8").count("</style>") == 1
 
 
 def test_a_profile_of_nothing_has_every_output(profile, tmp_path):

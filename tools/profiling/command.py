@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,8 @@ from stepgraph.tools.shape import Shape, with_shape_flags
 
 _MOST_LAYERS = 4096
 _MOST_ROWS = 1 << 20
+
+_Show = Callable[[Profile], None]
 
 
 def _profile_shape(
@@ -55,6 +58,39 @@ def _checked_script(words: list[str]) -> Path:
     return script
 
 
+def _check_outputs(outputs: dict[str, Path | None], inputs: dict[str, Path | None]) -> None:
+    taken = {path.resolve(): option for option, path in inputs.items() if path}
+    for option, path in outputs.items():
+        check_output(path, option)
+        if path is None or (path.exists() and not path.is_file()):  # a pipe or a device
+            continue
+        if path.suffix == ".py":  # the option was taken for a switch
+            raise ValueError(
+                f"{option} takes the name of a file to write, but got a script, {path}"
+            )
+        if (other := taken.setdefault(path.resolve(), option)) != option:
+            raise ValueError(f"{option} would overwrite the file of {other}, {path}")
+
+
+def _shower(top: int, html: Path | None, json: Path | None, trace: Path | None) -> _Show:
+    """Keeps to the present folder and terminal, which a script may change."""
+    folder, terminal = Path.cwd(), sys.stdout
+
+    def show(found: Profile) -> None:
+        lines = [render_table(found, top)]
+        # The others can be made again from the JSON, and printing fails on a closed pipe.
+        files = (json, found.save_json), (html, found.save_html), (trace, found.save_trace)
+        try:
+            for path, save in files:
+                if path is not None:
+                    save(folder / path)
+                    lines.append(f"Wrote {path}")
+        finally:
+            print(*lines, sep="\n", file=terminal, flush=True)
+
+    return show
+
+
 @with_shape_flags
 def profile(
     shape: Shape,
@@ -89,8 +125,7 @@ def profile(
 ) -> None:
     """Show where a step's time goes: for a shape, a model's config.json or a script."""
     outputs = {"--html": html, "--json": json, "--trace": trace}
-    for option, path in outputs.items():
-        check_output(path, option)
+    _check_outputs(outputs, {"--load": load, "--lengths": lengths})
     if script and load:
         raise ValueError("give a script or --load, not both")
     sizes = batch, length, lengths, layers, window, device
@@ -102,13 +137,23 @@ def profile(
         raise ValueError("give --lengths, or --batch and --length, not both")
     if at_replay and not script:
         raise ValueError("--at-replay needs a script")
+    if column and not lengths:
+        raise ValueError("--column needs --lengths")
+    if load and (replays or warm):
+        raise ValueError("--load runs nothing: leave out --replays and --warm")
+    show = _shower(top, html, json, trace)
     run = functools.partial(measure.profile, replays=replays, cold=not warm)
     if load:
-        found = Profile.load(load)
+        show(Profile.load(load))
     elif script:
         path = _checked_script(script)
-        found = profile_script(path, script[1:], at_replay or 1, run)
-        found = dataclasses.replace(found, title=path.name)
+        profile_script(
+            path,
+            script[1:],
+            at_replay or 1,
+            lambda graph: dataclasses.replace(run(graph), title=path.name),
+            show,
+        )
     else:
         found = _profile_shape(
             shape,
@@ -120,9 +165,4 @@ def profile(
             window=window,
             device=device,
         )
-    print(render_table(found, top))
-    savers = found.save_html, found.save_json, found.save_trace
-    for path, save in zip(outputs.values(), savers, strict=True):
-        if path is not None:
-            save(path)
-            print(f"Wrote {path}")
+        show(found)

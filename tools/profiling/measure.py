@@ -145,7 +145,7 @@ def profile(
     replays = checked_integer(replays, "replays")
     if before is not None and not callable(before):
         raise TypeError(f"before must be callable, got {type(before).__name__}")
-    replays, cold = int(replays), bool(cold) and device.is_gpu
+    cold = bool(cold) and device.is_gpu
     arrays = checked_preserve(preserve, device)
     recording.check_ready("profiled")
 
@@ -159,10 +159,15 @@ def profile(
         stage = Stage(device, stream, len(nodes), cold=cold, before=before)
         with stage.preserving(arrays):
             step = _time_steps(graph, stage, replays)
+            launches = [node._launch if node.enabled else None for node in nodes]
+            _, earlier_plans = read_traffic(launches)
             method, timeline = _time_nodes(graph, nodes, stage, replays, notes)
-            traffic, plans = read_traffic(
-                [node._launch if node.enabled else None for node in nodes]
-            )
+            traffic, plans = read_traffic(launches)
+    if plans != earlier_plans:
+        notes.append(
+            "The rows' lengths changed between replays, so these figures mix different steps. "
+            "List the arrays that a step advances in preserve, an argument of sg.profile."
+        )
     timed = tuple(_node_times(nodes, timeline, traffic, limit))
     notes += _remarks(nodes, timed, device, step)
     restored = f"the {len(arrays)} arrays in preserve were" if arrays else "no array was"

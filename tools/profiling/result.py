@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,4 +105,18 @@ class Profile:
     @staticmethod
     def load(path: FilePath) -> "Profile":
         """Reads what `save_json` wrote. Fields that it does not know are left out."""
-        return load_stored(Path(path), Profile, FORMAT, VERSION)
+        found = load_stored(Path(path), Profile, FORMAT, VERSION)
+        if min(_amounts(found)) < 0:
+            raise ValueError(f"{path} is damaged: it has a negative time, size or rate")
+        return found
+
+
+def _amounts(profile: Profile) -> Iterator[float]:
+    yield from (profile.replays, profile.timeline_us, profile.read_gb_per_s or 0)
+    for step in profile.host_us, profile.device_us:
+        yield from (step.median, step.p99)
+    for node in profile.nodes:
+        yield from (node.start_us, node.end_us, node.time_us, node.p99_us)
+        yield from (node.bytes or 0, node.gb_per_s or 0, node.bandwidth_share or 0)
+    for plan in profile.plans:
+        yield from (part.end - part.begin for group in plan.groups for part in group)

@@ -4,7 +4,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from stepgraph.graphs.graph import Graph
 from stepgraph.tools.profiling.result import Profile
 
 
-class _Done(BaseException):
-    """Ends the script. Its own `except Exception` must not catch this."""
+class _Stopped(SystemExit):
+    """Ends the script, or quietly one of its threads. `except Exception` does not catch it."""
 
 
 @contextmanager
@@ -26,70 +26,93 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def _failure(script: Path, error: BaseException) -> ValueError:
+def _frames(script: Path, error: BaseException) -> list[tuple[Any, int]]:
+    """Those of the script that `error` passed through, each with its line."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if frame.f_code.co_filename == str(script)]
+
+
+def _failure(script: Path, error: BaseException, when: str = "") -> ValueError:
     """Names the last line of the script that ran."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == str(script)]
-    message = str(error)
-    if isinstance(error, SyntaxError) and not lines:
-        lines, message = [error.lineno], error.msg
-    where = f"{script}, line {lines[-1]}" if lines and lines[-1] else str(script)
-    return ValueError(f"{where}: {type(error).__name__}: {message}")
+    frames = _frames(script, error)
+    line, message = frames[-1][1] if frames else None, str(error)
+    if isinstance(error, SyntaxError) and not frames:
+        line, message = error.lineno, error.msg
+    where = f"{script}, line {line}" if line else str(script)
+    return ValueError(f"{where}: {type(error).__name__}: {message}{when}")
 
 
-def _run(script: Path) -> dict[str, Any]:
-    """The script's globals, if it ran to its end."""
+def _run(script: Path) -> dict[str, Any] | ValueError:
+    """The script's globals, or how it failed."""
     try:
         return runpy.run_path(str(script), run_name="__main__")
-    except _Done:
-        return {}
+    except KeyboardInterrupt:
+        raise
     except SystemExit as error:
         if error.code:
-            raise ValueError(f"{script} exited with {error.code!r}") from None
-        return {}
-    except Exception as error:
-        raise _failure(script, error) from None
+            return ValueError(f"{script} exited with {error.code!r}")
+        return next((frame.f_globals for frame, _ in _frames(script, error)), {})
+    except BaseException as error:
+        return _failure(script, error)
 
 
 def profile_script(
-    script: Path, arguments: Sequence[str], at_replay: int, measure: Callable[[Graph], Profile]
-) -> Profile:
+    script: Path,
+    arguments: Sequence[str],
+    at_replay: int,
+    measure: Callable[[Graph], Profile],
+    show: Callable[[Profile], None],
+) -> None:
     """Profiles the graph of the script's nth replay, while all that it uses is still open.
 
-    Profiling changes the script's arrays, so the script goes no further.
+    Profiling changes the script's arrays, so the script goes no further. The result is shown before
+    it is stopped, since its way out may fail or hang.
     """
-    script.read_bytes()  # so that a missing file is not blamed on the script's code
-    replay, count = Graph.replay, 0
-    outcome: list[Profile | Exception] = []
+    script.open().close()  # so that a missing file is not blamed on the script's code
+    script = script.absolute()
+    replay, count, measuring = Graph.replay, 0, False
+    errors: list[BaseException] = []  # ours, kept from the script's handlers
+
+    def finish(graph: Graph) -> None:
+        try:
+            found = measure(graph)
+        except Exception as error:  # a replay may run the script's functions
+            raise _failure(script, error, " (while profiling its graph)") from None
+        show(found)
 
     def counted(graph: Graph, *args: Any, **keywords: Any) -> None:
-        nonlocal count
+        nonlocal count, measuring
         replay(graph, *args, **keywords)
+        if measuring:
+            return
         count += 1
         if count == at_replay:
-            with _replaced(Graph, "replay", replay):
-                try:
-                    outcome.append(measure(graph))
-                except Exception as error:
-                    outcome.append(error)
+            measuring = True
+            try:
+                finish(graph)
+            except BaseException as error:
+                errors.append(error)
+            measuring = False
         if count >= at_replay:
-            raise _Done
+            raise _Stopped
 
     with ExitStack() as stack:
-        stack.enter_context(_replaced(Graph, "replay", counted))
+        stack.enter_context(chdir(Path.cwd()))
         stack.enter_context(_replaced(sys, "argv", [str(script), *arguments]))
-        stack.enter_context(_replaced(sys, "path", [str(script.parent), *sys.path]))
-        names = _run(script)
-    if outcome:
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
-    if count:
-        raise ValueError(f"--at-replay is {at_replay}, but {script} made only {count} replays")
-    graphs = [each for each in names.values() if isinstance(each, Graph)]
-    if not graphs:
-        raise ValueError(f"{script} replayed no graph, and left none in a global variable")
-    try:
-        return measure(graphs[-1])
-    except RuntimeError as error:  # the script closed it
-        raise ValueError(f"{script}: {error}") from None
+        stack.enter_context(_replaced(sys, "path", [str(script.resolve().parent), *sys.path]))
+        with _replaced(Graph, "replay", counted):
+            ending = _run(script)
+        if errors:
+            raise errors[0]
+        if measuring:
+            raise ValueError(f"{script} ended while one of its threads was being profiled")
+        if count >= at_replay:
+            return
+        if isinstance(ending, ValueError):
+            raise ending
+        if count:
+            raise ValueError(f"--at-replay is {at_replay}, but {script} made only {count} replays")
+        graphs = [each for each in ending.values() if isinstance(each, Graph)]
+        if not graphs:
+            raise ValueError(f"{script} replayed no graph, and left none in a global variable")
+        finish(graphs[-1])
