@@ -10,6 +10,8 @@ import re
 import uuid
 from pathlib import Path
 
+from stepgraph.runtime.files import read_limited
+
 SUFFIX = ".kernel"
 ENTRY_NAME = re.compile(r"(?P<kernel>\w*)-(?P<architecture>\w+)-[0-9a-f]{32}")
 _CHECKSUM_BYTES = 32
@@ -27,8 +29,8 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 def read(key: str) -> bytes | None:
     try:
-        stored = (cache_folder() / (key + SUFFIX)).read_bytes()
-    except OSError:
+        stored = read_limited(cache_folder() / (key + SUFFIX))
+    except (OSError, ValueError):
         return None
     payload = stored[_CHECKSUM_BYTES:]
     return payload if stored[:_CHECKSUM_BYTES] == _checksum(key, payload) else None

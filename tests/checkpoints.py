@@ -35,6 +35,12 @@ FAMILIES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "qwen3": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e6, "factor": 2.0}},
 }
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+  {% if message.role == 'tool' %}{% continue %}{% endif %}
+  {%- generation %}{{ message | tojson }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt and tools is none %}{{ strftime_now('%%') }}{% endif %}"""
 
 
 def libraries():
@@ -85,6 +91,26 @@ def save_random(family, folder, shards=1):
         held = {name: x.astype(bfloat16) for name, x in tensors.items() if files[name] == file}
         save(held, folder / file, {"format": "pt"})
     return folder
+
+
+def save_tokenizer(folder):
+    """As Llama 2's: a token is a word with its leading space, or else a byte."""
+    tokenizers = pytest.importorskip("tokenizers")
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"abc"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.add_special_tokens(words[:3])
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    decoders = tokenizers.decoders
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.enable_truncation(4)  # as some files have, and which must not cut a prompt
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def save_smollm_start(folder, layers=4, vocabulary=4096):

@@ -127,8 +127,8 @@ def test_the_check_sees_an_option_that_was_ignored(name):
 
 
 def test_an_option_case_brings_its_base():
-    assert len(select([])) == 21 + 10
-    assert " ".join(case.name for case in select(["*+invariant"])) == (
+    assert len(select(CASES.values(), [])) == 21 + 10
+    assert " ".join(case.name for case in select(CASES.values(), ["*+invariant"])) == (
         "b1-32k b32-2k serving-mix b32-2k+invariant b1-32k+invariant serving-mix+invariant"
     )
 

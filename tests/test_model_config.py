@@ -62,8 +62,8 @@ def test_takes_the_folder_and_files_that_windows_saved(tmp_path, encoding):
     [
         (b"", "line 1: not valid JSON"),
         (b'{\n"a": 1,\n}', "not valid JSON"),
-        (b"\x80\xff\xfe", "not a JSON file"),
-        pytest.param(b"[" * 100_000, "not a JSON file", id="nested"),
+        (b"\x80\xff\xfe", "not utf-8 text, at byte 0"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="nested"),
         ([1], "must hold a JSON object"),
         ({}, "there is no num_attention_heads"),
         (BASE | {"num_attention_heads": "32"}, "num_attention_heads must be a positive integer"),

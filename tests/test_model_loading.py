@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from checkpoints import LLAMA3_ROPE, SIZES, libraries, save_random
+from checkpoints import LLAMA3_ROPE, SIZES, TEMPLATE, libraries, save_random, save_tokenizer
 from commands import command, output, python, refusal
 
 import stepgraph as sg
@@ -18,32 +18,6 @@ from stepgraph.tools.bench.models import MODELS, decoder_for, random_weights
 from stepgraph.tools.bench.problem import Problem
 
 CHAT = [{"role": "system", "content": "Be <brief>."}, {"role": "user", "content": "Où?"}]
-TEMPLATE = """{{ bos_token }}
-{% for message in messages %}
-  {% if message.role == 'tool' %}{% continue %}{% endif %}
-  {%- generation %}{{ message | tojson }}{% endgeneration %}
-{% endfor %}
-{% if add_generation_prompt and tools is none %}{{ strftime_now('%%') }}{% endif %}"""
-
-
-def save_tokenizer(folder):
-    """As Llama 2's: a token is a word with its leading space, or else a byte."""
-    tokenizers = pytest.importorskip("tokenizers")
-    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"abc"]
-    vocabulary = {word: index for index, word in enumerate(words)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.add_special_tokens(words[:3])
-    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", 1)]
-    )
-    decoders = tokenizers.decoders
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    tokenizer.enable_truncation(4)  # as some files have, and which must not cut a prompt
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": "<s>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 @pytest.fixture(scope="module")

@@ -54,8 +54,8 @@ def test_fields_from_a_later_release_are_left_out(sample, tmp_path):
         (lambda raw: raw.replace(b'"environment"', b'"x"'), "environment is missing or damaged"),
         (lambda raw: raw[:30], "line 2: not valid JSON"),
         (lambda raw: b"", "line 1: not valid JSON"),
-        (lambda raw: b"\x89PNG\xff", "is not a stepgraph"),
-        (lambda raw: b"[" * 100_000, "is not a stepgraph"),
+        (lambda raw: b"\x89PNG\xff", "not utf-8 text"),
+        (lambda raw: b"[" * 100_000, "nested too deeply"),
     ],
 )
 def test_a_damaged_or_newer_file_is_named(sample, tmp_path, damage, message):

@@ -1,5 +1,9 @@
 """The `stepgraph` command: its subcommands, and how their errors are shown."""
 
+import contextlib
+import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -19,6 +23,7 @@ from stepgraph.tools.profiling.command import profile
 # What bad input or a lacking machine raises. Anything else is our fault and keeps its traceback.
 _EXPECTED = (ValueError, OSError, MemoryError, ImportError, sg.CudaError, sg.CompileError)
 _ERROR_STATUS = 2  # 1 is for a command that ran and found something wrong
+_CLOSED_PIPE_STATUS = 128 + signal.SIGPIPE
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(demo.demo)
@@ -47,14 +52,33 @@ def _top(
         print(context.get_help())
 
 
+def _leave(status: int) -> NoReturn:
+    """Drops output that cannot be written, which Python would try again and report as it exits."""
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)
+
+
 def _fail(message: str) -> NoReturn:
-    print(f"stepgraph: {message}", file=sys.stderr)
-    sys.exit(_ERROR_STATUS)
+    with contextlib.suppress(OSError):
+        print(f"stepgraph: {message}", file=sys.stderr)
+    _leave(_ERROR_STATUS)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # By lines, so that a failed write is raised below and not as Python exits.
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
         status = app(arguments, prog_name="stepgraph", standalone_mode=False)
+    except SystemExit as error:
+        # Typer and Rich answer a closed pipe with the status 1, which here has another meaning.
+        if isinstance(error.__context__, BrokenPipeError):
+            _leave(_CLOSED_PIPE_STATUS)
+        raise
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except _EXPECTED as error:

@@ -10,7 +10,9 @@ from typer import Argument, Option
 
 import stepgraph as sg
 from stepgraph.graphs.model.request import checked_choice
+from stepgraph.graphs.model.weights import Weights
 from stepgraph.kernels.model.product import MOST_ROWS
+from stepgraph.runtime.files import MOST_BYTES
 from stepgraph.tools.bench.session import DeviceOption, choose_device
 from stepgraph.tools.text import printable
 
@@ -22,9 +24,16 @@ def _note(text: str) -> None:
 
 
 def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    safe = _CONTROL_CODE.sub(lambda code: printable(code[0]), text)
-    print(safe.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(_CONTROL_CODE.sub(lambda code: printable(code[0]), text), end="", flush=True)
+
+
+def _standard_input() -> str:
+    text = sys.stdin.read(MOST_BYTES + 1) if sys.stdin else ""
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"standard input is over the limit of {MOST_BYTES:,} characters")
+    if not text:
+        raise ValueError("--prompt - reads standard input, which is empty")
+    return text
 
 
 def _prompt(model: sg.Model, text: str, system: str | None, raw: bool) -> Any:
@@ -34,18 +43,17 @@ def _prompt(model: sg.Model, text: str, system: str | None, raw: bool) -> Any:
     return [{"role": role, "content": each} for role, each in turns.items() if each is not None]
 
 
-def _bytes_read(model: sg.Model, requests: list[sg.Request]) -> int:
+def _bytes_read(weights: Weights, requests: list[sg.Request]) -> int:
     """By every step but the first, given that all the requests began together."""
-    weights = model._open().decoder.weights
     lengths = (len(x.prompt_tokens) + n for x in requests for n in range(1, len(x.tokens)))
     cache = sum(map(weights.architecture.cache_elements, lengths)) * weights.dtype.itemsize
     return cache + weights.step_bytes * (max(len(each.tokens) for each in requests) - 1)
 
 
-def _run(model: sg.Model, requests: list[sg.Request]) -> None:
+def _run(model: sg.Model, weights: Weights, requests: list[sg.Request]) -> None:
     start = time.perf_counter()
     model.step(1)
-    sg.synchronize(model.device)
+    sg.synchronize(weights.device)
     first = time.perf_counter()
     for index, request in enumerate(requests):
         _show("\n" * (index > 0))
@@ -56,9 +64,8 @@ def _run(model: sg.Model, requests: list[sg.Request]) -> None:
     read = sum(len(each.prompt_tokens) for each in requests)
     _note(f"\nPrompt  {read:,} tokens, and the first of the reply, in {first - start:.3f} s")
     if more := sum(len(each.tokens) - 1 for each in requests):
-        rate = (
-            f"{more / seconds:,.1f} tokens/s, {_bytes_read(model, requests) / seconds / 1e9:,.1f}"
-        )
+        gigabytes = _bytes_read(weights, requests) / 1e9
+        rate = f"{more / seconds:,.1f} tokens/s, {gigabytes / seconds:,.1f}"
         _note(f"Reply   {more:,} more tokens in {seconds:.3f} s: {rate} GB/s of weights and cache")
     if any(each.reason == "length" for each in requests):
         _note("A reply was cut off by --max-tokens or --max-length.")
@@ -93,13 +100,15 @@ def generate(
         raise ValueError("--system needs the chat template, which --raw turns off")
     if len(prompt) > MOST_ROWS:
         raise ValueError(f"--prompt may be given up to {MOST_ROWS} times, got {len(prompt)}")
-    texts = [sys.stdin.read() if each == "-" else each for each in prompt]
+    piped = _standard_input() if "-" in prompt else ""
+    texts = [piped if each == "-" else each for each in prompt]
     with redirect_stdout(sys.stderr):
         place = choose_device(device)
     start = time.perf_counter()
     sizes: dict[str, Any] = {"max_batch": len(texts), "max_length": max_length}
     with sg.Model.load(model, device=place, dtype=dtype, **sizes) as loaded:
-        where = f"{place.properties.name} in {loaded.dtype}"
+        weights = loaded._open().decoder.weights
+        where = f"{place.properties.name} in {weights.dtype}"
         _note(
             f"Loaded {printable(model)} on the {where}, in {time.perf_counter() - start:.1f} s.\n"
         )
@@ -115,6 +124,6 @@ def generate(
             for index, text in enumerate(texts)
         ]
         try:
-            _run(loaded, requests)
+            _run(loaded, weights, requests)
         except FloatingPointError as error:
             raise ValueError(f"{model}: {error}") from None

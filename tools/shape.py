@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from stepgraph.tools.model_config import read_config
+from stepgraph.graphs.model.config import attention_fields
+from stepgraph.runtime.files import naming, read_object
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class Shape:
         return f"{heads}, {self.dtype}{cache}, pages of {self.page_size}{tokens}"
 
 
+def _read_config(path: Path) -> Shape:
+    config = read_object(path := path / "config.json" if path.is_dir() else path)
+    with naming(path):
+        return Shape(**attention_fields(config))
+
+
 def shape_from_flags(
     config: Annotated[
         Path | None, Option(help="A model's config.json, or its folder. Flags override it.")
@@ -70,7 +77,7 @@ def shape_from_flags(
         "alibi": alibi or None,
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    return dataclasses.replace(Shape(**read_config(config)) if config else Shape(), **given)
+    return dataclasses.replace(_read_config(config) if config else Shape(), **given)
 
 
 def with_shape_flags(command: Callable[..., Any]) -> Callable[..., Any]:

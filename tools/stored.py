@@ -6,11 +6,12 @@ and a change of meaning raises the version and keeps a reader for the old one.
 
 import dataclasses
 import functools
-import json
 import types
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
+
+from stepgraph.runtime.files import MOST_BULK_BYTES, read_object
 
 Content = TypeVar("Content")
 
@@ -20,13 +21,8 @@ _hints = functools.cache(typing.get_type_hints)
 def load_stored(path: Path, kind: type[Content], name: str, version: int) -> Content:
     """The dataclass `kind` from a file of the format `name`. Unknown fields are left out."""
     noun = name.replace("-", " ")
-    try:
-        content = json.loads(path.read_bytes())
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict) or content.get("format") != name:
+    content = read_object(path, MOST_BULK_BYTES)
+    if content.get("format") != name:
         raise ValueError(f"{path} is not a {noun} file")
     found = content.get("version")
     if type(found) is not int or found < 1:

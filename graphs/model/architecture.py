@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.graphs.model.config import attention_fields, count, required
-from stepgraph.kernels.geometry import MAX_HEAD_DIM
+from stepgraph.graphs.model.config import attention_fields, flag, required
+from stepgraph.kernels.geometry import MAX_HEAD_DIM, MAX_HEADS
 from stepgraph.kernels.model.rows import MOST_HIDDEN, MOST_VOCABULARY
 from stepgraph.runtime.dtypes import FLOAT32, HostArray
 
@@ -34,7 +34,15 @@ _ONLY_VALUES = {
     "mlp_bias": False,
     "quantization_config": None,
     "partial_rotary_factor": 1,
+    "is_causal": True,
+    "per_layer_config": None,
+    "transformers_weights": "model.safetensors",
 }
+# All that these families know of their attention. Other families' keys must not change it.
+_ATTENTION_KEYS = (
+    *("num_attention_heads", "num_key_value_heads", "hidden_size", "head_dim", "num_hidden_layers"),
+    *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
+)
 
 
 @dataclass(frozen=True)
@@ -72,8 +80,8 @@ class Architecture:
 
 def _positive(settings: dict[str, Any], name: str, default: float | None = None) -> float:
     value: Any = settings.get(name, default)
-    if type(value) not in (int, float) or not 0 < value < 1e38:
-        raise ValueError(f"{name} must be a positive number, got {value!r:.60}")
+    if type(value) not in (int, float) or not 1e-15 <= value <= 1e15:
+        raise ValueError(f"{name} must be a positive number from 1e-15 to 1e15, got {value!r:.60}")
     return float(value)
 
 
@@ -84,20 +92,20 @@ def _refuse_others(settings: dict[str, Any]) -> None:
             raise ValueError(f"{name} {settings[name]!r:.60} is not supported{remedy}")
 
 
-def _llama3(frequencies: HostArray, rope: dict[str, Any]) -> HostArray:
+def _llama3(frequencies: HostArray, rope: dict[str, Any], trained_length: float) -> HostArray:
     """Slow features are slowed by `factor`, fast ones kept, and those between are blended."""
     low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
     if high <= low:
         raise ValueError(f"high_freq_factor {high} must be above low_freq_factor {low}")
-    circles = _positive(rope, "original_max_position_embeddings") * frequencies / math.tau
+    circles = trained_length * frequencies / math.tau
     kept = np.clip((circles - low) / (high - low), 0, 1)
     blended: HostArray = frequencies * (kept + (1 - kept) / _positive(rope, "factor"))
     return blended
 
 
 def _frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]:
-    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = config.get(name) or {}
+    name = "rope_parameters" if config.get("rope_scaling") in (None, {}) else "rope_scaling"
+    rope = {} if config.get(name) is None else config[name]
     if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
         raise ValueError(f"{name} must be one object for all layers, got {rope!r:.60}")
     _refuse_others(rope)
@@ -105,7 +113,10 @@ def _frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]:
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "llama3":
-        frequencies = _llama3(frequencies, rope)
+        # Unlike the others, this setting is taken from the top of the file first.
+        key = "original_max_position_embeddings"
+        trained = _positive(rope | config, key, config["max_position_embeddings"])
+        frequencies = _llama3(frequencies, rope, trained)
     elif kind == "linear":
         frequencies /= _positive(rope, "factor")
     elif kind != "default":
@@ -128,7 +139,8 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
         )
     # Llama has no window and Mistral one for all layers, whatever else the file holds.
     unread = {"max_window_layers": None, "use_sliding_window": family == "mistral"}
-    return defaults | config | ({} if family.startswith("qwen") else unread)
+    own = {"use_sliding_window": flag(config, "use_sliding_window")}
+    return defaults | config | (own if family.startswith("qwen") else unread)
 
 
 def _check_sizes(found: Architecture) -> None:
@@ -138,6 +150,7 @@ def _check_sizes(found: Architecture) -> None:
             f"{found.kv_heads}"
         )
     for name, size, multiple, most in (
+        ("num_attention_heads", found.query_heads, 1, MAX_HEADS),
         ("hidden_size", found.hidden, 8, MOST_HIDDEN),
         ("intermediate_size", found.inner, 8, 1 << 18),
         ("vocab_size", found.vocabulary, 1, MOST_VOCABULARY),
@@ -150,13 +163,13 @@ def _check_sizes(found: Architecture) -> None:
 def read_architecture(given: dict[str, Any]) -> Architecture:
     config = _with_defaults(given)
     _refuse_others(config)
-    attention = attention_fields(config)
+    attention = attention_fields({key: config.get(key) for key in _ATTENTION_KEYS})
     head_dim, windows = attention["head_dim"], attention["windows"]
     if head_dim % 8 or head_dim > MAX_HEAD_DIM:
         raise ValueError(
             f"head_dim {head_dim} is not supported: it must be a multiple of 8 up to {MAX_HEAD_DIM}"
         )
-    if len(windows) != count(config, "num_hidden_layers"):
+    if len(windows) != config["num_hidden_layers"]:
         raise ValueError("layer_types other than full and sliding attention are not supported")
     found = Architecture(
         hidden=required(config, "hidden_size"),
@@ -171,7 +184,7 @@ def read_architecture(given: dict[str, Any]) -> Architecture:
         max_positions=required(config, "max_position_embeddings"),
         qkv_bias=config["model_type"] == "qwen2",
         head_norm=config["model_type"] == "qwen3",
-        tied=bool(config.get("tie_word_embeddings")),
+        tied=flag(config, "tie_word_embeddings"),
     )
     _check_sizes(found)
     return found

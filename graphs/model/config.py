@@ -1,9 +1,5 @@
-"""Reads Hugging Face's JSON files, and the attention's shape from any family's `config.json`."""
+"""The attention's shape, from any family's `config.json`."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 _MOST_LAYERS = 4096
@@ -31,8 +27,15 @@ def required(config: dict[str, Any], *names: str) -> int:
     return value
 
 
+def flag(config: dict[str, Any], name: str, default: bool = False) -> bool:
+    value = config.get(name)
+    if value not in (None, True, False):
+        raise ValueError(f"{name} must be true or false, got {value!r:.60}")
+    return default if value is None else bool(value)
+
+
 def _kv_heads(config: dict[str, Any], query_heads: int) -> int:
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+    if flag(config, "multi_query") and not flag(config, "new_decoder_architecture"):
         return 1
     return count(config, "num_key_value_heads", "num_kv_heads", "n_head_kv") or query_heads
 
@@ -50,7 +53,7 @@ def _windows(config: dict[str, Any]) -> tuple[int | None, ...]:
     layers = required(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
     if layers > _MOST_LAYERS:
         raise ValueError(f"num_hidden_layers must be at most {_MOST_LAYERS}, got {layers}")
-    unused = config.get("use_sliding_window") is False or config.get("sliding_window") == 0
+    unused = not flag(config, "use_sliding_window", True) or config.get("sliding_window") == 0
     window = None if unused else count(config, "sliding_window")
     if (kinds := config.get("layer_types")) is not None:
         if not isinstance(kinds, list) or len(kinds) != layers:
@@ -67,8 +70,8 @@ def _windows(config: dict[str, Any]) -> tuple[int | None, ...]:
     family = _FULL_LAYER_PERIODS.get(str(config.get("model_type")))
     if period := count(config, "sliding_window_pattern") or family:
         return tuple(window if (layer + 1) % period else None for layer in range(layers))
-    full = config.get("max_window_layers") and count(config, "max_window_layers")
-    return tuple(window if layer >= (full or 0) else None for layer in range(layers))
+    full = 0 if config.get("max_window_layers") == 0 else count(config, "max_window_layers") or 0
+    return tuple(window if layer >= full else None for layer in range(layers))
 
 
 def attention_fields(whole: dict[str, Any]) -> dict[str, Any]:
@@ -89,21 +92,5 @@ def attention_fields(whole: dict[str, Any]) -> dict[str, Any]:
         "dtype": next((each for each in dtypes if each in _DTYPES), "bfloat16"),
         "windows": _windows(config),
         "soft_cap": soft_cap,
-        "alibi": config.get("alibi") is True or config.get("model_type") == "bloom",
+        "alibi": flag(config, "alibi") or config.get("model_type") == "bloom",
     }
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[dict[str, Any]]:
-    """The object in a JSON file. A ValueError in the `with` block gets the file's name."""
-    try:
-        content = json.loads(path.read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it must hold a JSON object")
-        yield content
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    except (UnicodeDecodeError, RecursionError):
-        raise ValueError(f"{path}: not a JSON file") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None

@@ -2,13 +2,15 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stepgraph.graphs.model.config import reading
+import numpy as np
+
 from stepgraph.runtime.dtypes import HostArray
+from stepgraph.runtime.files import naming, read_object
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 SETTINGS = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
@@ -25,7 +27,7 @@ def extra(module: str) -> Any:
 
 def find_folder(model: str | os.PathLike[str], patterns: tuple[str, ...]) -> Path:
     """`model` if that is a folder, else Hugging Face's cache of it, with `patterns` downloaded."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path
     if path.exists():
@@ -41,49 +43,82 @@ def find_folder(model: str | os.PathLike[str], patterns: tuple[str, ...]) -> Pat
 
 
 class Checkpoint:
-    """The tensors of one file, or of the shards that an index lists."""
+    """The tensors of one file, or of the shards that an index lists.
+
+    It reads every header at once, so that a bad last shard does not show only after minutes.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._safetensors = folder, extra("safetensors")
-        if (folder / _WHOLE).exists():
-            with self._opened(folder / _WHOLE) as file:
+        if os.path.lexists(folder / _WHOLE):
+            with self._opened(_WHOLE) as file:
                 self._files = dict.fromkeys(file.keys(), _WHOLE)
-        elif (folder / _INDEX).exists():
-            with reading(folder / _INDEX) as index:
-                self._files = _checked_map(index.get("weight_map"))
+        elif os.path.lexists(folder / _INDEX):
+            self._files = _read_index(folder / _INDEX)
         else:
             raise FileNotFoundError(
                 f"{folder} has neither {_WHOLE} nor {_INDEX}. Weights in other formats are not read"
             )
+        self._headers: dict[str, tuple[str, tuple[int, ...]]] = {}
+        for shard in dict.fromkeys(self._files.values()):
+            with self._opened(shard) as file:
+                for name in (name for name, holder in self._files.items() if holder == shard):
+                    header = file.get_slice(name)
+                    self._headers[name] = header.get_dtype(), tuple(header.get_shape())
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
     @contextmanager
-    def _opened(self, path: Path) -> Iterator[Any]:
+    def _opened(self, shard: str) -> Iterator[Any]:
+        path = self._folder / shard
+        path.open("rb").close()  # safetensors' own errors give neither the file nor the cause
         try:
             with self._safetensors.safe_open(path, framework="numpy") as file:
                 yield file
         except self._safetensors.SafetensorError as error:
             raise ValueError(f"{path} is damaged or incomplete: {error}") from None
 
-    def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
-        if name not in self._files:
-            raise ValueError(f"{self._folder} has no tensor {name}, which its config.json implies")
-        with self._opened(self._folder / self._files[name]) as file:
-            header = file.get_slice(name)
-            if (dtype := header.get_dtype()) not in _FLOATS:
-                raise ValueError(f"{name} is {dtype}, but only {', '.join(_FLOATS)} are supported")
-            if (found := tuple(header.get_shape())) != shape:
-                raise ValueError(f"{name} has shape {found}, but config.json implies {shape}")
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """That it has these tensors, and no other that a layer would need."""
+        for name, shape in shapes.items():
+            if name not in self:
+                raise ValueError(f"{self._folder} has no tensor {name}, which config.json implies")
+            dtype, found = self._headers[name]
+            with naming(self._folder / self._files[name]):
+                if dtype not in _FLOATS:
+                    raise ValueError(f"{name} is {dtype}, but must be one of {', '.join(_FLOATS)}")
+                if found != shape:
+                    raise ValueError(f"{name} has shape {found}, but config.json implies {shape}")
+        for name in self._files:
+            # Older files store RoPE's frequencies, which follow from the settings.
+            if name.startswith("model.layers.") and name not in shapes and "inv_freq" not in name:
+                raise ValueError(
+                    f"{self._folder} has a tensor {name!r:.80}, for which config.json has no place"
+                )
+
+    def read(self, name: str) -> HostArray:
+        with self._opened(self._files[name]) as file:
             tensor: HostArray = file.get_tensor(name)
+        if not _is_finite(tensor):
+            raise ValueError(f"{self._folder / self._files[name]}: {name} holds NaN or infinity")
         return tensor
 
 
-def _checked_map(files: Any) -> dict[str, str]:
-    if not isinstance(files, dict):
-        raise ValueError("weight_map must be an object")
-    for file in files.values():
-        if not isinstance(file, str) or Path(file).name != file:
-            raise ValueError(f"weight_map must name files of the same folder, got {file!r:.60}")
+def _is_finite(tensor: HostArray) -> bool:
+    """By its bits, which for 16-bit types is many times quicker than `np.isfinite`."""
+    return all(
+        tensor.view(bits).max() < np.array(infinity, tensor.dtype).view(bits)
+        for infinity, bits in ((np.inf, f"i{tensor.itemsize}"), (-np.inf, f"u{tensor.itemsize}"))
+    )
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    files = read_object(path).get("weight_map")
+    with naming(path):
+        if not isinstance(files, dict):
+            raise ValueError("weight_map must be an object")
+        for file in files.values():
+            if not isinstance(file, str) or Path(file).name != file or not file.isprintable():
+                raise ValueError(f"weight_map must name files of the same folder, got {file!r:.60}")
     return files

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepgraph.graphs.graph import scope
+from stepgraph.graphs.model.architecture import Architecture
 from stepgraph.graphs.model.weights import Weights
 from stepgraph.kernels.model.ending import SQUARE_PARTS, Ending, Then
 from stepgraph.kernels.model.rows import embed_launch
-from stepgraph.runtime.array import Array, zeros
-from stepgraph.runtime.dtypes import FLOAT32
+from stepgraph.runtime.array import Array, empty, zeros
+from stepgraph.runtime.device import Device
+from stepgraph.runtime.dtypes import FLOAT32, DType
 from stepgraph.runtime.queue import Queue
 
 PAGE_SIZE = 16
@@ -50,9 +52,14 @@ class Activations:
         return Activations(**{name: array[:rows] for name, array in vars(self).items()})
 
 
-def cache_shape(weights: Weights, pages: int) -> tuple[int, ...]:
-    model = weights.architecture
-    return len(weights.layers), 2, pages, PAGE_SIZE, model.kv_heads, model.head_dim
+def empty_cache(model: Architecture, pages: int, dtype: DType, device: Device) -> Array:
+    shape = len(model.windows), 2, pages, PAGE_SIZE, model.kv_heads, model.head_dim
+    try:
+        return empty(shape, dtype, device)
+    except MemoryError as error:
+        raise MemoryError(
+            f"{error} for a cache of {pages * PAGE_SIZE:,} tokens: lower max_length or max_batch"
+        ) from None
 
 
 def attention_keywords(weights: Weights, max_batch: int, max_length: int) -> dict[str, Any]:

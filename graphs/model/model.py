@@ -2,32 +2,29 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, Self
 
 from stepgraph.graphs.model.architecture import read_architecture
-from stepgraph.graphs.model.config import reading
 from stepgraph.graphs.model.decoder import MOST_STEPS, Decoder, decoder_templates
 from stepgraph.graphs.model.files import SETTINGS, WEIGHTS, Checkpoint, find_folder
-from stepgraph.graphs.model.forward import PAGE_SIZE, cache_shape
+from stepgraph.graphs.model.forward import PAGE_SIZE, empty_cache
 from stepgraph.graphs.model.prompts import Prefiller, prefiller_templates
-from stepgraph.graphs.model.request import (
-    Request,
-    checked_choice,
-    checked_tokens,
-    set_ends,
-)
+from stepgraph.graphs.model.request import Request, checked_choice, checked_tokens, set_ends
 from stepgraph.graphs.model.scheduler import Scheduler
 from stepgraph.graphs.model.text import Text
 from stepgraph.graphs.model.weights import Weights, load_weights
 from stepgraph.kernels.model.product import MOST_ROWS
-from stepgraph.runtime.array import empty
+from stepgraph.kernels.model.rows import MOST_STOP_TOKENS
+from stepgraph.runtime.array import Array
 from stepgraph.runtime.device import get_device
 from stepgraph.runtime.dtypes import BFLOAT16, FLOAT32, get_dtype
+from stepgraph.runtime.files import naming, read_object
 from stepgraph.runtime.launch import load
 from stepgraph.runtime.memory import ceil_div
 from stepgraph.runtime.scalars import checked_integer
 
+MOST_POSITIONS = 1 << 24  # which float32 holds exactly, for RoPE
 _USUAL_MAX_LENGTH = 8192
 _GPU_STEPS = 16  # between the host's visits: a few words, and under 1% of the time
 
@@ -36,16 +33,14 @@ class Model:
     """A language model with its cache and its recorded decode step. Make one with `load`."""
 
     def __init__(
-        self, weights: Weights, text: Text, max_batch: int, max_length: int, pages: int
+        self, weights: Weights, text: Text, cache: Array, max_batch: int, max_length: int
     ) -> None:
-        self.device, self.dtype = weights.device.name, weights.dtype
-        self.max_batch, self.max_length = max_batch, max_length
+        self._max_length = max_length
         templates = decoder_templates(weights, max_batch) + prefiller_templates(weights.dtype)
         load(templates, weights.device)
-        cache = empty(cache_shape(weights, pages), weights.dtype, weights.device)
         decoder = Decoder(weights, cache, max_batch, max_length)
         prefiller = Prefiller(weights, cache, max_batch, max_length, decoder.stream)
-        self._scheduler: Scheduler | None = Scheduler(decoder, prefiller, pages)
+        self._scheduler: Scheduler | None = Scheduler(decoder, prefiller, cache.shape[2])
         self._text, self._architecture = text, weights.architecture
         self._steps = _GPU_STEPS if weights.device.is_gpu else 1
         self._lock = threading.RLock()
@@ -73,20 +68,22 @@ class Model:
         max_batch = checked_integer(max_batch, "max_batch", 1, MOST_ROWS)
         # The settings come first, so that a model is refused before its weights are downloaded.
         folder = find_folder(model, SETTINGS)
-        with reading(folder / "config.json") as config:
+        config = read_object(folder / "config.json")
+        with naming(folder / "config.json"):
             architecture = read_architecture(config)
         if max_length is None:
             max_length = min(architecture.max_positions, _USUAL_MAX_LENGTH)
-        max_length = checked_integer(max_length, "max_length", 2, architecture.max_positions)
+        longest = min(architecture.max_positions, MOST_POSITIONS)
+        max_length = checked_integer(max_length, "max_length", 2, longest)
         pages = max_batch * ceil_div(max_length, PAGE_SIZE)
         if cache_tokens is not None:
             pages = min(
                 pages, ceil_div(checked_integer(cache_tokens, "cache_tokens", 1), PAGE_SIZE)
             )
-        text = Text(folder)
+        text, cache = Text(folder), empty_cache(architecture, pages, kind, place)
         checkpoint = Checkpoint(find_folder(model, WEIGHTS))
         weights = load_weights(architecture, checkpoint, kind, place)
-        return cls(weights, text, max_batch, max_length, pages)
+        return cls(weights, text, cache, max_batch, max_length)
 
     def submit(
         self,
@@ -108,10 +105,11 @@ class Model:
         max_tokens = checked_integer(max_tokens, "max_tokens", 1)
         tokens = self._encode(prompt)
         # The reply's last token is never put in the cache.
-        last_length = min(len(tokens) + max_tokens, self.max_length) - 1
+        last_length = min(len(tokens) + max_tokens, self._max_length) - 1
         stops = self._text.stop_tokens if stop_tokens is None else stop_tokens
         name = "the model's eos_token_id" if stop_tokens is None else "stop_tokens"
-        set_ends(choice, checked_tokens(stops, name, self._architecture.vocabulary), last_length)
+        stops = checked_tokens(stops, name, self._architecture.vocabulary, MOST_STOP_TOKENS)
+        set_ends(choice, stops, last_length)
         with self._lock:
             scheduler = self._open()
             if last_length > (room := scheduler.pool.pages * PAGE_SIZE):
@@ -155,17 +153,18 @@ class Model:
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self._text.encode(prompt)
+            prompt = self._text.encode(prompt, self._max_length)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             if not all(isinstance(each, Mapping) and "role" in each for each in prompt):
                 raise ValueError('each message of prompt must be a mapping with a "role"')
-            prompt = self._text.encode_chat(prompt)
-        tokens = checked_tokens(prompt, "prompt", self._architecture.vocabulary)
+            prompt = self._text.encode_chat(prompt, self._max_length)
+        tokens = checked_tokens(prompt, "prompt", self._architecture.vocabulary, self._max_length)
         if not tokens:
             raise ValueError("prompt has no tokens")
-        if len(tokens) >= self.max_length:
+        if len(tokens) >= self._max_length:
+            count = f"{len(prompt):,}" if isinstance(prompt, Sized) else f"at least {len(tokens):,}"
             raise ValueError(
-                f"prompt has {len(tokens):,} tokens, which leaves no room for a reply: max_length "
-                f"is {self.max_length:,}"
+                f"prompt has {count} tokens, which leaves no room for a reply: max_length is "
+                f"{self._max_length:,}"
             )
         return tokens

@@ -1,9 +1,10 @@
 """`Request`: one prompt, how its tokens are chosen, and its reply so far."""
 
+import itertools
 import numbers
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -14,16 +15,18 @@ from stepgraph.runtime.scalars import checked_integer
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-6, 1e6  # below the least, a draw is greedy
 
 
-def checked_tokens(tokens: Any, name: str, vocabulary: int) -> list[int]:
+def checked_tokens(tokens: Any, name: str, vocabulary: int, most: int) -> list[int]:
+    """Stops one past `most`, which is enough for the caller to refuse them."""
     if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
         raise TypeError(f"{name} must be a list of token ids, got {type(tokens).__name__}")
-    return [checked_integer(each, f"a token of {name}", 0, vocabulary - 1) for each in tokens]
+    first = itertools.islice(tokens, most + 1)
+    return [checked_integer(each, f"a token of {name}", 0, vocabulary - 1) for each in first]
 
 
 def _checked_real(value: Any, name: str, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r:.60}")
-    if not 0 <= float(value) <= most:
+    if not 0 <= cast(float, value) <= most:
         raise ValueError(f"{name} must be from 0 to {most:,.0f}, got {value}")
     return float(value)
 
@@ -43,7 +46,7 @@ def checked_choice(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> HostA
 
 def set_ends(choice: HostArray, stop_tokens: list[int], last_length: int) -> None:
     if (count := len(stop_tokens)) > MOST_STOP_TOKENS:
-        raise ValueError(f"stop_tokens may hold up to {MOST_STOP_TOKENS} tokens, got {count}")
+        raise ValueError(f"stop_tokens may hold up to {MOST_STOP_TOKENS} tokens, but has more")
     choice["stop_tokens"][:count], choice["last_length"] = stop_tokens, last_length
 
 
@@ -98,7 +101,7 @@ class Request:
         if self.reason == "error":
             raise FloatingPointError(
                 f"the logits of the reply's token {len(self.tokens)} were not finite: the weights "
-                "may hold NaN or infinity"
+                "may be damaged"
             )
         return self.reason is not None
 

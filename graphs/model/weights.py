@@ -8,7 +8,9 @@ from stepgraph.graphs.model.architecture import Architecture
 from stepgraph.graphs.model.files import Checkpoint
 from stepgraph.runtime.array import Array, asarray
 from stepgraph.runtime.device import Device
-from stepgraph.runtime.dtypes import FLOAT32, DType, HostArray
+from stepgraph.runtime.dtypes import FLOAT32, UINT8, DType, HostArray
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -57,53 +59,83 @@ def _paired(features: HostArray, head_dim: int) -> HostArray:
     return halves.swapaxes(1, 2).reshape(features.shape)
 
 
+def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    hidden, inner = model.hidden, model.inner
+    shapes: dict[str, tuple[int, ...]] = {
+        "input_layernorm.weight": (hidden,),
+        "self_attn.o_proj.weight": (hidden, model.query_width),
+        "post_attention_layernorm.weight": (hidden,),
+        "mlp.gate_proj.weight": (inner, hidden),
+        "mlp.up_proj.weight": (inner, hidden),
+        "mlp.down_proj.weight": (hidden, inner),
+    }
+    for name, width in {"q": model.query_width, "k": model.kv_width, "v": model.kv_width}.items():
+        shapes[f"self_attn.{name}_proj.weight"] = width, hidden
+        if model.qkv_bias:
+            shapes[f"self_attn.{name}_proj.bias"] = (width,)
+        if model.head_norm and name != "v":
+            shapes[f"self_attn.{name}_norm.weight"] = (model.head_dim,)
+    return shapes
+
+
 def load_weights(
     model: Architecture, checkpoint: Checkpoint, dtype: DType, device: Device
 ) -> Weights:
-    """The host holds one matrix at a time."""
-    hidden, inner, dim, read = model.hidden, model.inner, model.head_dim, checkpoint.read
+    """The host holds one matrix at a time, or the two tables."""
+    dim, read = model.head_dim, checkpoint.read
+    prefixes = [f"model.layers.{index}" for index in range(len(model.windows))]
+    # A tied pair may be stored under either name. Where both are stored, both count.
+    tables = [name for name in (_EMBEDDING, _HEAD) if name in checkpoint or not model.tied]
+    layer_shapes = _layer_shapes(model).items()
+    checkpoint.check(
+        {name: (model.vocabulary, model.hidden) for name in tables or [_EMBEDDING]}
+        | {f"{prefix}.{name}": shape for prefix in prefixes for name, shape in layer_shapes}
+        | {"model.norm.weight": (model.hidden,)}
+    )
 
     def upload(host: HostArray, kind: DType = dtype) -> Array:
         return asarray(np.ascontiguousarray(host, kind), device)
 
     def gain(name: str) -> Array:
-        return upload(read(f"{name}.weight", (hidden,)), FLOAT32)
+        return upload(read(f"{name}.weight"), FLOAT32)
 
-    def qkv(prefix: str, kind: str, *depth: int) -> HostArray:
-        q, k, v = (
-            read(f"{prefix}.self_attn.{name}_proj.{kind}", (width, *depth))
-            for name, width in zip("qkv", (model.query_width, *[model.kv_width] * 2), strict=True)
-        )
-        return np.concatenate([_paired(q, dim), _paired(k, dim), v])
+    def qkv(prefix: str, kind: str) -> HostArray:
+        q, k, v = (read(f"{prefix}.self_attn.{name}_proj.{kind}") for name in "qkv")
+        parts = _paired(q, dim), _paired(k, dim), v
+        return np.concatenate(parts, dtype=FLOAT32 if kind == "bias" else dtype, casting="unsafe")
 
     def head_gains(prefix: str) -> HostArray:
-        q, k = (read(f"{prefix}.self_attn.{name}_norm.weight", (dim,)) for name in "qk")
+        q, k = (read(f"{prefix}.self_attn.{name}_norm.weight").astype(FLOAT32) for name in "qk")
         return _paired(np.concatenate([q] * model.query_heads + [k] * model.kv_heads), dim)
 
     def layer(prefix: str) -> LayerWeights:
-        gate_up = np.empty((2 * inner, hidden), dtype)
+        gate_up = np.empty((2 * model.inner, model.hidden), dtype)
         for start, name in enumerate(("gate", "up")):
-            gate_up[start::2] = read(f"{prefix}.mlp.{name}_proj.weight", (inner, hidden))
+            gate_up[start::2] = read(f"{prefix}.mlp.{name}_proj.weight")
         return LayerWeights(
-            qkv=upload(qkv(prefix, "weight", hidden)),
-            output=upload(read(f"{prefix}.self_attn.o_proj.weight", (hidden, model.query_width))),
+            qkv=upload(qkv(prefix, "weight")),
+            output=upload(read(f"{prefix}.self_attn.o_proj.weight")),
             gate_up=upload(gate_up),
-            down=upload(read(f"{prefix}.mlp.down_proj.weight", (hidden, inner))),
+            down=upload(read(f"{prefix}.mlp.down_proj.weight")),
             attention_gain=gain(f"{prefix}.input_layernorm"),
             mlp_gain=gain(f"{prefix}.post_attention_layernorm"),
             qkv_bias=upload(qkv(prefix, "bias"), FLOAT32) if model.qkv_bias else None,
             head_gains=upload(head_gains(prefix), FLOAT32) if model.head_norm else None,
         )
 
-    table = model.vocabulary, hidden
-    first, last = "model.embed_tokens.weight", "lm_head.weight"
-    # A tied pair is stored under either name.
-    embedding = upload(read(last if model.tied and first not in checkpoint else first, table))
+    def embedding_and_vocabulary() -> tuple[Array, Array]:
+        first, *others = map(read, tables)
+        embedding = upload(first)
+        if not others or (model.tied and np.array_equal(first.view(UINT8), others[0].view(UINT8))):
+            return embedding, embedding
+        return embedding, upload(others[0])
+
+    embedding, vocabulary = embedding_and_vocabulary()
     return Weights(
         architecture=model,
         embedding=embedding,
-        layers=tuple(layer(f"model.layers.{index}") for index in range(len(model.windows))),
+        layers=tuple(map(layer, prefixes)),
         final_gain=gain("model.norm"),
-        vocabulary=embedding if model.tied else upload(read(last, table)),
+        vocabulary=vocabulary,
         frequencies=upload(np.array(model.frequencies), FLOAT32),
     )

@@ -1,7 +1,7 @@
 """What is measured: the standard cases, and the same with one option changed."""
 
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -129,12 +129,13 @@ OPTIONS = (
 CASES = {case.name: case for case in STANDARD + OPTIONS}
 
 
-def select(patterns: Sequence[str]) -> list[Case]:
+def select(cases: Collection[Case], patterns: Sequence[str]) -> list[Case]:
     """The cases that match any glob, and the base of each. With no globs, all."""
+    bases = {case.name: case.base for case in cases}
     names: set[str | None] = set()
     for pattern in patterns or ["*"]:
-        matched = fnmatch.filter(CASES, pattern)
+        matched = fnmatch.filter(bases, pattern)
         if not matched:
-            raise ValueError(f"--case {pattern!r} matches none of {', '.join(CASES)}")
-        names.update(matched, (CASES[name].base for name in matched))
-    return [case for case in CASES.values() if case.name in names]
+            raise ValueError(f"--case {pattern!r} matches none of {', '.join(bases)}")
+        names.update(matched, map(bases.get, matched))
+    return [case for case in cases if case.name in names]

@@ -8,15 +8,16 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from stepgraph.kernels.geometry import MAX_BATCH
 from stepgraph.runtime.device import Device
 from stepgraph.tools.bench import prefill
-from stepgraph.tools.bench.cases import Case, select
+from stepgraph.tools.bench.cases import CASES, Case, select
 from stepgraph.tools.bench.decode import BRIEF_COLUMNS, run_cases
 from stepgraph.tools.bench.lengths import read_lengths
 from stepgraph.tools.bench.ours import COLUMNS
 from stepgraph.tools.bench.peer_runs import find_peers
 from stepgraph.tools.bench.peers import PEERS, Peer
-from stepgraph.tools.bench.plot import check_can_plot, draw
+from stepgraph.tools.bench.plot import draw
 from stepgraph.tools.bench.prefill_cases import BACKWARD, PREFILL, Pass, shrunk
 from stepgraph.tools.bench.prefill_peers import BACKWARD_PEERS, FORWARD_PEERS
 from stepgraph.tools.bench.results import load_report
@@ -27,7 +28,7 @@ from stepgraph.tools.bench.session import (
     JsonOption,
     Session,
     ToleranceOption,
-    check_output,
+    check_plot,
     check_tolerance,
     choose_device,
     conclude,
@@ -68,12 +69,6 @@ LimitOption = Annotated[
 ]
 
 
-def _check_plot(path: Path | None) -> None:
-    if path is not None:
-        check_can_plot(path)
-        check_output(path, "--plot")
-
-
 def _peers(
     names: list[str] | None, no_peers: bool, device: Device, known: Mapping[str, Peer] = PEERS
 ) -> list[Peer]:
@@ -92,17 +87,13 @@ def _run(
     columns: Sequence[str],
     peers: Sequence[Peer],
     timeout: float,
-    plot: Path | None,
 ) -> None:
     if not 0 < timeout < math.inf:
         raise ValueError(f"--peer-timeout must be a positive number of seconds, got {timeout}")
-    _check_plot(plot)
     with session, progress_bar(len(cases)) as bar:
         for result in run_cases(cases, session.device, columns, peers, timeout, bar.announce):
             session.add(result)
             bar.advance()
-    if plot is not None:
-        draw(session.report, plot)
     session.conclude()
 
 
@@ -119,12 +110,12 @@ def decode(
     tolerance: ToleranceOption = DEFAULT_TOLERANCE,
 ) -> None:
     """Time the standard cases beside a plain read and the installed peers."""
-    cases, place = select(case or []), choose_device(device)
-    session = Session("decode", place, json, compare, tolerance)
+    cases, place = select(CASES.values(), case or []), choose_device(device)
+    session = Session("decode", place, json, compare, tolerance, plot)
     if not place.is_gpu:
         print("On the CPU, each case keeps its heads and options, with fewer and shorter rows.")
         cases = [each.shrunk() for each in cases]
-    _run(session, cases, COLUMNS, _peers(peer, no_peers, place), peer_timeout, plot)
+    _run(session, cases, COLUMNS, _peers(peer, no_peers, place), peer_timeout)
 
 
 @app.command()
@@ -148,7 +139,7 @@ def sweep(
     """Time every pair of a batch and a length beside a plain read."""
     base, place = case_for(shape, window), choose_device(device)
     usual = (GPU_BATCHES, GPU_LENGTHS) if place.is_gpu else (CPU_BATCHES, CPU_LENGTHS)
-    batches = parse_sizes(usual[0] if batch is None else batch, "--batch")
+    batches = parse_sizes(usual[0] if batch is None else batch, "--batch", MAX_BATCH)
     pairs = grid(base, batches, parse_sizes(usual[1] if length is None else length, "--length"))
     limit = _megabytes(max_mb, place)
     cases = [each for each in pairs if cache_megabytes(each) <= limit]
@@ -156,8 +147,8 @@ def sweep(
         raise ValueError(f"every pair has more than {limit:g} MB of cache: raise --max-mb")
     if len(cases) < len(pairs):
         print(f"{len(pairs) - len(cases)} of {len(pairs)} pairs are over --max-mb {limit:g}.")
-    session = Session("sweep", place, json, compare, tolerance)
-    _run(session, cases, BRIEF_COLUMNS, _peers(peer, not peer, place), peer_timeout, plot)
+    session = Session("sweep", place, json, compare, tolerance, plot)
+    _run(session, cases, BRIEF_COLUMNS, _peers(peer, not peer, place), peer_timeout)
 
 
 @app.command()
@@ -191,8 +182,8 @@ def lengths(
             "make smaller batches with --batch"
         )
     print(f"Read {len(found):,} lengths, {min(found):,} to {max(found):,}, {sum(found):,} in all.")
-    session = Session("lengths", place, json, compare, tolerance)
-    _run(session, cases, COLUMNS, _peers(peer, no_peers, place), peer_timeout, plot)
+    session = Session("lengths", place, json, compare, tolerance, plot)
+    _run(session, cases, COLUMNS, _peers(peer, no_peers, place), peer_timeout)
 
 
 def _add_pass(which: Pass, known: Mapping[str, Peer], summary: str) -> None:
@@ -210,10 +201,9 @@ def _add_pass(which: Pass, known: Mapping[str, Peer], summary: str) -> None:
         compare: CompareOption = None,
         tolerance: ToleranceOption = DEFAULT_TOLERANCE,
     ) -> None:
-        cases, place = which.select(case or []), choose_device(device)
-        session = Session(which.name, place, json, compare, tolerance)
+        cases, place = select(which.cases, case or []), choose_device(device)
+        session = Session(which.name, place, json, compare, tolerance, plot)
         peers = _peers(peer, no_peers, place, known)
-        _check_plot(plot)
         if not place.is_gpu:
             print("On the CPU, each case keeps its heads, with fewer and shorter rows.")
             cases = [shrunk(each) for each in cases]
@@ -223,8 +213,6 @@ def _add_pass(which: Pass, known: Mapping[str, Peer], summary: str) -> None:
                 bar.advance()
             for measurement in prefill.extra_memory(which, place) if memory else ():
                 session.add(measurement)
-        if plot is not None:
-            draw(session.report, plot)
         session.conclude()
 
 
@@ -259,9 +247,11 @@ def show(
 ) -> None:
     """Print, draw or compare a saved result. It needs no GPU."""
     check_tolerance(tolerance)
-    _check_plot(plot)
+    check_plot(plot)
     report, old = load_report(file), None if compare is None else load_report(compare)
-    print(render(report))
-    if plot is not None:
-        draw(report, plot)
+    try:
+        print(render(report))
+    finally:
+        if plot is not None:
+            draw(report, plot)
     conclude(report, old, tolerance)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from stepgraph.kernels.geometry import make_geometry
 from stepgraph.runtime.device import Device
 from stepgraph.tools.bench.cases import Case
 from stepgraph.tools.bench.floor import time_read
@@ -37,6 +38,8 @@ def run_cases(
     announce: Callable[[str], None],
 ) -> Iterator[CaseResult]:
     """`announce` is told what starts next."""
+    for case in cases:
+        make_geometry(**case.shape())  # refuses what is past a limit, before any work
     announce("compiling")
     runner, arena = PeerRunner(peers, device), Arena(device)
     arena.reserve(cases)

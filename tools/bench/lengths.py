@@ -1,14 +1,17 @@
 """Reads a user's sequence lengths from text, CSV or JSON, or says which line is in the way."""
 
 import csv
+import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepgraph.kernels.geometry import MAX_LENGTH
+from stepgraph.kernels.geometry import MAX_BATCH, MAX_LENGTH
+from stepgraph.runtime.files import MOST_BYTES, naming, read_limited, unambiguous
 
 # Of a column or key that holds lengths, in lower case and without punctuation.
 _LENGTH_NAME = re.compile(
@@ -24,6 +27,8 @@ _DATA = re.compile(r"[-+]?\d|(-?inf|nan|n/?a|null|none|#[\w/]+[!?]|#n/a)$", re.I
 _REMARK = re.compile(r'^ *(#(?![,;\t]|N/A|[A-Z/0]+[!?])|//|```|"?sep=).*', re.MULTILINE)
 _TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 _DELIMITERS = "\t;,| "  # by preference
+_SAMPLE_ROWS = 1000  # that decide the delimiter
+_MOST_OTHER_ROWS = 1000  # titles, headers and totals
 
 
 class _Row(NamedTuple):
@@ -35,7 +40,14 @@ def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def _check_count(count: int, where: str) -> None:
+    if count > MAX_BATCH:
+        raise ValueError(f"{where}: a file may hold up to {MAX_BATCH:,} lengths. Take a sample")
+
+
 def _length(value: object, where: str) -> int:
+    if type(value) is str and len(value) < 9 and value.isascii() and value.isdigit():
+        return int(value)  # as nearly all are
     text = _GROUP_MARK.sub("", str(value).strip())
     shown = f"{where}: {value!r:.40}"
     if isinstance(value, str) and _GROUPED_OR_DECIMAL.fullmatch(text):
@@ -75,6 +87,7 @@ def _from_json(value: Any, column: str | None, where: str) -> list[int]:
         value, column = value[keys[_choose(keys, column, where)]], None
     if not isinstance(value, list):
         return [_length(value, where)]
+    _check_count(len(value), where)
     lengths = []
     for number, item in enumerate(value, 1):
         at = f"{where}, item {number}"
@@ -84,44 +97,51 @@ def _from_json(value: Any, column: str | None, where: str) -> list[int]:
     return lengths
 
 
-def _read_json(text: str, column: str | None, name: str) -> list[int]:
+def _read_json(text: str, column: str | None, path: Path) -> list[int]:
     """One document, or one a line."""
-    decoder, lengths, line, start = json.JSONDecoder(), [], 1, 0
-    blank = re.compile(r"\s*")
+    decoder, blank = json.JSONDecoder(object_pairs_hook=unambiguous), re.compile(r"\s*")
+    lengths, line, start, name = [], 1, 0, str(path)
     while (gap := blank.match(text, start)) and gap.end() < len(text):
         line += gap[0].count("\n")
-        try:
+        with naming(path):
             value, start = decoder.raw_decode(text, gap.end())
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{name}, line {error.lineno}: not valid JSON ({error.msg})") from None
         breaks = text.count("\n", gap.end(), start)
         lengths += _from_json(value, column, name if breaks else f"{name}, line {line}")
+        _check_count(len(lengths), name)
         line += breaks
     return lengths
 
 
-def _split(lines: list[str], delimiter: str, name: str) -> list[_Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise ValueError(f"{name}, line {reader.line_num}: {error}") from None
-    for row in rows:
-        while row.cells and not row.cells[-1]:
-            row.cells.pop()
-    return [row for row in rows if row.cells]
+def _split(text: str, delimiter: str, name: str) -> Iterator[_Row]:
+    """The rows that hold anything."""
+    csv.field_size_limit(MOST_BYTES + 2)  # a column may hold prompts
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    for raw in filter(any, reader):
+        _check_count(len(raw) - 1, name)
+        cells = [cell.strip() for cell in raw]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield _Row(reader.line_num, cells)
 
 
 def _rows(text: str, name: str) -> list[_Row]:
-    """The rows that hold anything, cut by whichever delimiter frees numbers in most of them."""
-    lines = [line + "\n" for line in text.split("\n")]
+    """Cut by whichever delimiter frees numbers in most rows."""
+    text += "\n"
 
     def numbers_freed(delimiter: str) -> int:
-        rows = _split(lines, delimiter, name)
+        rows = islice(_split(text, delimiter, name), _SAMPLE_ROWS)
         cut = sum(len(row.cells) > 1 and any(map(_NUMERIC.fullmatch, row.cells)) for row in rows)
-        return cut or sum(line.rstrip("\n").endswith(delimiter) for line in lines)
+        return cut or text.count(delimiter + "\n")
 
-    return _split(lines, max(_DELIMITERS, key=numbers_freed), name)
+    # An open quote takes in all that follows, which the added line shows. No text holds a NUL.
+    found = _split(text + "\0", max(_DELIMITERS, key=numbers_freed), name)
+    *rows, last = islice(found, MAX_BATCH + _MOST_OTHER_ROWS + 1)
+    _check_count(len(rows) + 1 - _MOST_OTHER_ROWS, name)
+    if last.cells != ["\0"]:
+        after = f" after line {rows[-1].line}" if rows else ""
+        raise ValueError(f"{name}: a quote{after} is never closed")
+    return rows
 
 
 def _header_index(rows: list[_Row], column: str | None) -> int | None:
@@ -129,7 +149,9 @@ def _header_index(rows: list[_Row], column: str | None) -> int | None:
     for index, row in enumerate(rows):
         if all(_NUMERIC.fullmatch(cell) for cell in row.cells if cell):
             break
-        is_title = len(row.cells) == 1 and any(len(each.cells) > 1 for each in rows[index:][:2])
+        is_title = len(row.cells) == 1 and any(
+            len(each.cells) > 1 for each in rows[index : index + 2]
+        )
         if _matching(row.cells, column) and not is_title:
             return index
     starts = (i for i, row in enumerate(rows) if any(map(_DATA.match, row.cells)))
@@ -137,15 +159,15 @@ def _header_index(rows: list[_Row], column: str | None) -> int | None:
     return first_numbers - 1 if first_numbers else None
 
 
-def _read_table(text: str, column: str | None, name: str) -> list[int]:
-    rows = _rows(text, name)
+def _read_table(text: str, column: str | None, path: Path) -> list[int]:
+    rows = _rows(text, name := str(path))
     if not rows:
         return []
     at = _header_index(rows, column)
     header, rows = (None, rows) if at is None else (rows[at], rows[at + 1 :])
     if header is not None:
         rows = [row for row in rows if not _matching(row.cells, header.cells[-1])]  # repeats of it
-    rows = [row for row in rows if not _TOTALS.intersection(map(_key, row.cells[:1]))]
+    rows = [row for row in rows if _key(row.cells[0]) not in _TOTALS]
     width = len(header.cells) if header else max((len(row.cells) for row in rows), default=0)
     if len(rows) == 1 and column is None and header is None:  # a list on one line
         ((line, cells),) = rows
@@ -175,7 +197,7 @@ def _read_table(text: str, column: str | None, name: str) -> list[int]:
 
 
 def _text(path: Path) -> str:
-    raw = path.read_bytes()
+    raw = read_limited(path)
     # Only the digits matter, so bytes of a legacy encoding may be replaced.
     text = raw.decode(json.detect_encoding(raw), errors="replace")
     if "\0" in text:
@@ -188,10 +210,8 @@ def read_lengths(path: Path, column: str | None = None) -> list[int]:
     """`column` is a name, or a number from 1. A length of 0 is an empty row."""
     text = _text(path)
     read = _read_json if text.lstrip().startswith(("[", "{")) else _read_table
-    try:
-        lengths = read(text, column, str(path))
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply to be a list of lengths") from None
+    lengths = read(text, column, path)
+    _check_count(len(lengths), str(path))
     if not any(lengths):
         raise ValueError(f"{path} holds no length above 0")
     return lengths

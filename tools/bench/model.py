@@ -10,7 +10,7 @@ import numpy as np
 from typer import Option
 
 import stepgraph as sg
-from stepgraph.graphs.model.forward import PAGE_SIZE
+from stepgraph.graphs.model.forward import PAGE_SIZE, empty_cache
 from stepgraph.graphs.model.text import Text
 from stepgraph.graphs.model.weights import Weights
 from stepgraph.kernels.model.product import MOST_ROWS
@@ -69,14 +69,14 @@ def _prompt_and_memory(name: str, weights: Weights, others: int) -> Iterator[Mea
     pages = ceil_div(size, PAGE_SIZE)
     with tempfile.TemporaryDirectory() as empty:
         text = Text(Path(empty))
-    with sg.Model(weights, text, MOST_ROWS, 2 * size, pages) as loaded:
+    cache = empty_cache(model, pages, weights.dtype, device)
+    with sg.Model(weights, text, cache, MOST_ROWS, 2 * size) as loaded:
         prompt = [each % model.vocabulary for each in range(size)]
         timing = time_replays(lambda: loaded.submit(prompt, max_tokens=1).wait(), device)
         used = used_bytes(device).get("GPU")
     yield microseconds(f"{name}: a prompt of {size} tokens, to its first new token", timing)
     if used is not None:
-        cache = model.cache_elements(pages * PAGE_SIZE) * weights.dtype.itemsize
-        extra = (used - others - weights.step_bytes - cache) / 1e6
+        extra = (used - others - weights.step_bytes - cache.nbytes) / 1e6
         label = f"{name}: GPU memory beyond the weights and cache, CUDA's context included"
         yield Measurement(label, extra, "MB", 10, _MEMORY_BAR_MB)
 

@@ -8,11 +8,12 @@ import stepgraph as sg
 from stepgraph.graphs.attention import step_templates
 from stepgraph.kernels.attend import split_template
 from stepgraph.kernels.cache import Layout
-from stepgraph.kernels.geometry import make_geometry
+from stepgraph.kernels.geometry import MAX_TABLE_ENTRIES, make_geometry
 from stepgraph.kernels.schedule import make_schedule
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import HostArray
 from stepgraph.runtime.launch import Template, load
+from stepgraph.runtime.memory import ceil_div
 from stepgraph.tools.bench.cases import Case
 from stepgraph.tools.bench.floor import READ
 from stepgraph.tools.bench.noise import NOISE
@@ -26,9 +27,16 @@ WIDE_LIMITS = {"max_batch": 256, "max_length": 131072}
 _PLANS_PER_REPLAY = 16
 
 
+def _can_widen(case: Case) -> bool:
+    """Thousands of short rows may fit a table that the wide limits would make too large."""
+    shape = case.shape(**WIDE_LIMITS)
+    entries: int = shape["max_batch"] * ceil_div(shape["max_length"], case.page_size)
+    return entries <= MAX_TABLE_ENTRIES
+
+
 def _templates(case: Case, device: Device) -> Iterator[Template]:
     layout = Layout.CLASSIC if case.layout == "classic" else Layout.ROWS
-    for limits in {}, WIDE_LIMITS:
+    for limits in {}, WIDE_LIMITS if _can_widen(case) else {}:
         geometry = make_geometry(**case.shape(**limits))
         schedule = make_schedule(geometry, device.properties)
         yield from step_templates(schedule)
@@ -82,6 +90,8 @@ def measure_ours(problem: Problem, columns: Iterable[str], expected: HostArray) 
     """The "append" column leaves the problem's new tokens in its cache."""
     cells = {}
     for column in sorted(columns, key=lambda column: column == "append"):
+        if column == "wide" and not _can_widen(problem.case):
+            continue
         try:
             cells[column] = _measure(problem, column, expected)
         except (sg.CompileError, sg.CudaError, MemoryError) as error:

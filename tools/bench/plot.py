@@ -140,7 +140,6 @@ def _draw_pass(which: Pass, figure: Any, results: Sequence[CaseResult], device: 
 
 
 def draw(report: Report, path: Path) -> None:
-    check_can_plot(path)
     results = [each for each in report.cases if not each.case.base]
     if not results:
         raise ValueError(f"a result of `bench {report.kind}` has no cases to plot")

@@ -1,6 +1,5 @@
 """The cases of `bench prefill` and `bench backward`, and the figures derived from their times."""
 
-import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,14 +40,6 @@ class Pass:
     bar_peers: tuple[str, ...]  # the best of these is the one to match
     aim_peer: str
     least_ratio: float | None = None  # of any one case, to the bar's peer
-
-    def select(self, patterns: Sequence[str]) -> list[Case]:
-        names = [case.name for case in self.cases]
-        for pattern in patterns:
-            if not fnmatch.filter(names, pattern):
-                raise ValueError(f"--case {pattern!r} matches none of {', '.join(names)}")
-        chosen = {name for each in patterns or ["*"] for name in fnmatch.filter(names, each)}
-        return [case for case in self.cases if case.name in chosen]
 
     def teraflops(self, result: CaseResult, column: str) -> float | None:
         """A second. The new tokens' own square counts half."""

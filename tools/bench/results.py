@@ -83,8 +83,11 @@ class Report:
             return
         target = path.resolve()
         partial = target.with_name(f".{target.name}.partial")
-        partial.write_text(text)
-        partial.replace(target)
+        try:
+            partial.write_text(text)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _is_possible(result: CaseResult) -> bool:

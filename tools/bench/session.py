@@ -2,8 +2,9 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -14,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from stepgraph.runtime.device import Device, get_device, missing_gpu_reason
 from stepgraph.tools.bench import compare
 from stepgraph.tools.bench.environment import environment
+from stepgraph.tools.bench.plot import check_can_plot, draw
 from stepgraph.tools.bench.prefill_cases import PASSES
 from stepgraph.tools.bench.results import CaseResult, Measurement, Report, load_report
 from stepgraph.tools.bench.summary import our_failures, summarise_cases
@@ -47,13 +49,27 @@ def check_output(path: Path | None, option: str) -> None:
     """Before a run that may take minutes, not after it."""
     if path is None:
         return
-    folder = path.resolve().parent
+    target = Path(os.path.realpath(path))
     if path.is_dir():
         raise ValueError(f"{option} must name a file, but {path} is a folder")
-    if not folder.is_dir():
+    if target.is_symlink():
+        raise ValueError(f"{option} {path}: its links form a loop")
+    if not target.parent.is_dir():
         raise ValueError(f"{option} {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() and not path.is_file() else folder, os.W_OK):
+    if path.exists() and not os.access(path, os.W_OK):
         raise ValueError(f"{option} {path}: permission denied")
+    if path.is_file() or not path.exists():
+        try:
+            with tempfile.TemporaryFile(dir=target.parent, buffering=0) as probe:
+                probe.write(b"\0")
+        except OSError as error:
+            raise ValueError(f"{option} {path}: cannot write there ({error.strerror})") from None
+
+
+def check_plot(path: Path | None) -> None:
+    if path is not None:
+        check_can_plot(path)
+        check_output(path, "--plot")
 
 
 def check_tolerance(percent: float) -> None:
@@ -74,12 +90,19 @@ class Session:
     """One run. As a context manager it prints the results, also those of a run that broke off."""
 
     def __init__(
-        self, kind: str, device: Device, json: Path | None, old: Path | None, tolerance: float
+        self,
+        kind: str,
+        device: Device,
+        json: Path | None,
+        old: Path | None,
+        tolerance: float,
+        plot: Path | None = None,
     ) -> None:
         check_output(json, "--json")
+        check_plot(plot)
         check_tolerance(tolerance)
         self.report = Report(kind, environment(device))
-        self.device, self._json, self._tolerance = device, json, tolerance
+        self.device, self._json, self._plot, self._tolerance = device, json, plot, tolerance
         self._old = None if old is None else load_report(old)
         if self._old is not None:
             compare.check_comparable(self._old, self.report.environment)
@@ -105,9 +128,12 @@ class Session:
         if self.report.cases or self.report.measurements:
             # By now the peers are loaded, and their versions known.
             self.report.environment["versions"] = environment(self.device)["versions"]
-            print(render(self.report))
-            if self._json:
-                self.report.save(self._json)
+            with ExitStack() as outputs:  # last to first, and each even if another fails
+                if self._plot and self.report.complete:
+                    outputs.callback(draw, self.report, self._plot)
+                outputs.callback(print, render(self.report))
+                if self._json:
+                    outputs.callback(self.report.save, self._json)
 
 
 class Bar:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from stepgraph.kernels.geometry import MAX_LENGTH, make_geometry
 from stepgraph.tools.bench.cases import Case, runs_of
+from stepgraph.tools.bench.problem import cache_bytes
 from stepgraph.tools.shape import Shape
 
 # Mostly not powers of two, since those hide the cliffs where a batch no longer divides evenly.
@@ -14,13 +15,15 @@ GPU_LENGTHS = "64,100,300,777,1500,3000,7001,15000,33000,70001,128k"
 CPU_BATCHES, CPU_LENGTHS = "1,3,8", "64,100,300,777"
 
 
-def parse_sizes(text: str, option: str) -> list[int]:
+def parse_sizes(text: str, option: str, most: int = MAX_LENGTH) -> list[int]:
     """Numbers between commas, where k is 1024. They come back sorted, and once each."""
     sizes = set()
     for part in text.replace(",", " ").split() or [text]:
         match = re.fullmatch(r"([1-9]\d{0,9})(k?)", part, re.IGNORECASE)
-        if not match or (size := int(match[1]) << (10 if match[2] else 0)) > MAX_LENGTH:
-            raise ValueError(f"{option} must be positive sizes, as in 1,24,4k; got {part!r:.40}")
+        if not match or (size := int(match[1]) << (10 if match[2] else 0)) > most:
+            raise ValueError(
+                f"{option} must be positive sizes up to {most:,}, as in 1,24,4k; got {part!r:.40}"
+            )
         sizes.add(size)
     return sorted(sizes)
 
@@ -40,8 +43,8 @@ def case_for(shape: Shape, window: int | None) -> Case:
 
 
 def cache_megabytes(case: Case) -> float:
-    """Of one layer. Unlike `Case.bytes`, it includes what a window has passed."""
-    return case.token_bytes * sum(rows * tokens for rows, tokens in case.runs) / 1e6
+    """Of one layer. Unlike `Case.bytes`, it has whole pages, and what a window has passed."""
+    return cache_bytes(case, 1) / 1e6
 
 
 def grid(base: Case, batches: Sequence[int], lengths: Sequence[int]) -> list[Case]:
