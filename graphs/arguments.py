@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.views import view, wait_for_producer
 
 _WIDEST_ACCESS = 16  # bytes that one instruction can load
+_NO_ENTRIES: dict[Entry, None] = {}
 
 
 def named(name: str, value: Any) -> Any:
@@ -80,7 +81,7 @@ class _Number(_Argument):
             use.write(state[index])
         if state != old or (0 in state and repr(state) != repr(old)):  # -0.0 equals 0.0
             return self.entries
-        return {}
+        return _NO_ENTRIES
 
 
 class _Array(_Argument):
@@ -161,7 +162,7 @@ class _Array(_Argument):
         (old_pointer, old_owner), self.state = self.state, state
         if old_owner is not state[1] and self._retired is not None:
             self._retired.add(old_owner, self._nbytes)
-        return {} if pointer == old_pointer else self.entries
+        return _NO_ENTRIES if pointer == old_pointer else self.entries
 
 
 def _form(tensor: Any) -> tuple[Any, ...]:
@@ -197,7 +198,7 @@ def _same(first: Any, second: Any) -> bool:
     return first is second or bool(first == second)
 
 
-Change = tuple[_Argument, Any, Any]  # with its state before and after
+Change = tuple[_Argument, Any]  # with its state before
 
 
 class Arguments:
@@ -230,31 +231,24 @@ class Arguments:
             argument.entries[entry] = None
 
     def change(self, values: Mapping[str, Any], stream: int, executable: Any) -> list[Change]:
-        """Checks all values, then patches each changed node once. With no `executable`, only the
+        """Takes all values, then patches each changed node once. With no `executable`, only the
         host's copy of the nodes changes. If it raises, nothing has changed.
         """
         if type(values) is not dict and not isinstance(values, Mapping):
             raise TypeError(f"values must map names to values, got {type(values).__name__}")
         changes = []
-        for name, value in values.items():
-            argument = self._by_name.get(name)
-            if argument is None:
-                known = ", ".join(map(repr, self._by_name)) or "none"
-                raise ValueError(
-                    f"values names {name!r}, which the graph does not have (it has {known})"
-                )
-            changes.append((argument, argument.state, argument.check(value, stream)))
+        stale = _NO_ENTRIES
         try:
-            stale: dict[Entry, None] = {}
-            for argument, _, new in changes:
-                if not (changed := argument.take(new)):
-                    continue
-                self.version += 1
-                if type(argument) is not _Switch:
-                    stale = stale | changed if stale else changed
-                elif executable is not None:
-                    for entry in changed:
-                        entry.switch(executable)
+            for name in values:
+                argument = self._by_name.get(name) or self._refuse(name)
+                state = argument.check(values[name], stream)
+                changes.append((argument, argument.state))
+                if changed := argument.take(state):
+                    self.version += 1
+                    if type(argument) is not _Switch:
+                        stale = stale | changed if stale else changed
+                    elif executable is not None:
+                        self.send(executable, [argument])
             if executable is not None:
                 for entry in stale:
                     entry.patch(executable)
@@ -263,13 +257,17 @@ class Arguments:
             raise
         return changes
 
+    def _refuse(self, name: str) -> NoReturn:
+        known = ", ".join(map(repr, self._by_name)) or "none"
+        raise ValueError(f"values names {name!r}, which the graph does not have (it has {known})")
+
     def undo(self, changes: list[Change], executable: Any) -> None:
         """Goes back from any point within `change`."""
-        for argument, old, _ in changes:
+        for argument, old in changes:
             argument.take(old)
         self.version += 1
         if executable is not None:
-            self.send(executable, [argument for argument, _, _ in changes])
+            self.send(executable, [argument for argument, _ in changes])
 
     def send(self, executable: Any, arguments: Iterable[_Argument] | None = None) -> None:
         """Brings an executable up to date with `arguments`, or with all."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.runtime.driver import check, cu
+from stepgraph.runtime.bare import as_argument, bare, check_status
 from stepgraph.runtime.launch import Launch
 
 
@@ -19,6 +19,8 @@ class Entry:
     launch: Launch | None = None
     function: Callable[[], object] | None = None
     enabled: bool = True
+    _node: Any = None  # with `_parameters`, what `patch` passes, from its first call
+    _parameters: Any = None
 
     def run_on_cpu(self) -> None:
         if self.enabled and self.launch is not None:
@@ -27,12 +29,13 @@ class Entry:
             self.function()
 
     def patch(self, executable: Any) -> None:
-        """Gives the node in `executable` the launch's present arguments and grid."""
-        assert self.launch is not None
-        parameters = self.launch.node_parameters
-        result = cu.cuGraphExecKernelNodeSetParams(executable, self.handle, parameters)
-        if result[0]:
-            check(result)
+        """Gives the node the launch's present arguments and grid. `executable` is `as_argument`."""
+        if self._node is None:
+            assert self.launch is not None
+            self._parameters = as_argument(self.launch.node_parameters.getPtr())
+            self._node = as_argument(self.handle)
+        if status := bare.patch_node(executable, self._node, self._parameters):
+            check_status(status)
 
     def switch(self, executable: Any) -> None:
-        check(cu.cuGraphNodeSetEnabled(executable, self.handle, self.enabled))
+        check_status(bare.enable_node(executable, as_argument(self.handle), self.enabled))

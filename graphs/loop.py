@@ -1,5 +1,6 @@
 """`Loop`: many steps of a graph in one launch, with no Python between them."""
 
+import time
 import weakref
 from collections.abc import Mapping
 from itertools import takewhile
@@ -23,6 +24,8 @@ from stepgraph.runtime.retired import has_passed
 from stepgraph.runtime.scalars import checked_integer
 from stepgraph.runtime.streams import Event
 from stepgraph.runtime.strided import Strided
+
+_SPIN_SECONDS = 0.01  # `wait` then sleeps between looks, for a hundredth of this
 
 
 def _checked_arrays(
@@ -145,7 +148,7 @@ class Loop:
             recording.check_ready("looped")
             if queue.capturing:
                 raise RuntimeError("a loop cannot be run in a recording or capture")
-            arguments, executable = recording.arguments, recording.executable
+            arguments, executable = recording.arguments, recording.bare_executable
             changes = arguments.change({} if values is None else values, queue.stream, executable)
             try:
                 program.prepare(recording)
@@ -153,11 +156,7 @@ class Loop:
                 if self._ended is None:
                     self._run_on_cpu()
                 else:
-                    queue.wait_for_producers(program.arrays)
-                    with recording.in_turn(queue.stream):
-                        program.graph.launch(queue.stream)
-                    self._ended.record(queue.stream)
-                    self._runs += 1
+                    self._run_on_gpu(queue, self._ended)
             except BaseException:
                 arguments.undo(changes, executable)
                 raise
@@ -187,17 +186,34 @@ class Loop:
         self._mailbox.cancel(self._runs)
 
     def wait(self) -> int:
-        """Waits for the run to end, and returns how many steps it did."""
-        if self._ended is not None:
-            self._ended.synchronize()
-            return self.steps
-        with self._recording.lock:
-            return self.steps
+        """Waits for the run to end, and returns how many steps it did. Ctrl-C cancels the run."""
+        if self._ended is None:
+            with self._recording.lock:
+                return self.steps
+        sleep_from = time.monotonic() + _SPIN_SECONDS
+        try:
+            # Python would handle no signal while the driver waited.
+            while not self.done:
+                if time.monotonic() > sleep_from:
+                    time.sleep(_SPIN_SECONDS / 100)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        return self.steps
 
-    def _run_on_cpu(self) -> None:
-        self._running_on_cpu = True
+    def _run_on_gpu(self, queue: Queue, ended: Event) -> None:
+        queue.wait_for_producers(self._program.arrays)
         self._runs += 1
         try:
+            with self._recording.in_turn(queue.stream):
+                self._program.graph.launch(queue.stream)
+        finally:
+            ended.record(queue.stream)
+
+    def _run_on_cpu(self) -> None:
+        try:
+            self._running_on_cpu = True
+            self._runs += 1
             for launch in self._program.before:
                 launch.run(0)
             while self.reason is None:

@@ -9,6 +9,7 @@ from typing import Any
 from stepgraph.graphs.arguments import Arguments
 from stepgraph.graphs.entry import Entry
 from stepgraph.runtime import cuda_graph
+from stepgraph.runtime.bare import as_argument, bare, check_status, stream_argument
 from stepgraph.runtime.cuda_graph import Link
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import CudaError, check, cu
@@ -25,7 +26,6 @@ _SPOILED = (
     "the recording was spoiled by a call that cannot be captured, such as one that waits for the "
     "GPU, or by a side stream that was never joined"
 )
-_launch_graph = cu.cuGraphLaunch
 
 # Recording streams are reused and never destroyed: PyTorch keeps memory and handles per stream.
 _idle_streams: defaultdict[Device, list[Stream]] = defaultdict(list)
@@ -44,6 +44,7 @@ class Recording:
         self.kept: list[object] = []  # what other libraries' nodes point to, and their pools
         self.handle: Any = None  # the CUgraph, whose nodes keep their recorded arguments
         self.executable: Any = None
+        self.bare_executable: Any = None  # the same for the functions of `bare`
         self.turn: Event | None = None  # once there is a loop: the end of the latest launch
         self.refusal: str | None = UNFINISHED
         self._chain_layers = chain_layers
@@ -168,11 +169,9 @@ class Recording:
             with ExitStack() as libraries:
                 if device.is_gpu:
                     self.kept += join_recording(device, self.stream, libraries)
-                    with device.current():
-                        # Relaxed, so that a kernel may be loaded and memory allocated on the way.
-                        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                        check(cu.cuStreamBeginCapture(self.stream, relaxed))
                 try:
+                    if device.is_gpu:
+                        self._begin_capture()
                     yield
                 finally:
                     error = device.is_gpu and self._end_capture()
@@ -183,6 +182,12 @@ class Recording:
         finally:
             _idle_streams[device].extend(reversed(self._streams))
             self._streams = []
+
+    def _begin_capture(self) -> None:
+        with self.device.current():
+            # Relaxed, so that a kernel may be loaded and memory allocated on the way.
+            relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            check(cu.cuStreamBeginCapture(self.stream, relaxed))
 
     def _end_capture(self) -> Any:
         with self.device.outside_capture():
@@ -199,6 +204,7 @@ class Recording:
             self._isolate_optional_nodes()
             self._fence = Buffer(self.device, 1)
             self.executable = check(cu.cuGraphInstantiate(self.handle, 0))
+            self.bare_executable = as_argument(self.executable)
 
     def _isolate_optional_nodes(self) -> None:
         """A node that is off neither waits nor releases, so its edges must be ordinary ones."""
@@ -217,7 +223,7 @@ class Recording:
         """Another CUgraphExec, with the present named values. The caller destroys it."""
         with self.lock, self.device.outside_capture():
             executable = check(cu.cuGraphInstantiate(self.handle, 0))
-            self.arguments.send(executable)
+            self.arguments.send(as_argument(executable))
         return executable
 
     def check_ready(self, action: str) -> None:
@@ -238,16 +244,16 @@ class Recording:
         with self.lock:
             if self.refusal is not None:
                 self.check_ready("replayed")
-            arguments, executable = self.arguments, self.executable
+            arguments, executable = self.arguments, self.bare_executable
             changes = None if values is None else arguments.change(values, stream, executable)
             try:
                 if executable is None:
                     self.run_on_cpu()
                 elif self.turn is not None:
                     with self.in_turn(stream):
-                        check(_launch_graph(executable, stream))
-                elif (result := _launch_graph(executable, stream))[0]:
-                    check(result)
+                        check_status(bare.launch_graph(executable, stream_argument(stream)))
+                elif status := bare.launch_graph(executable, stream_argument(stream)):
+                    check_status(status)
             except BaseException:
                 if changes:
                     arguments.undo(changes, executable)
@@ -260,8 +266,10 @@ class Recording:
         """The driver orders one executable's launches, but a loop is another on the same memory."""
         assert self.turn is not None
         self.turn.hold(stream)
-        yield
-        self.turn.record(stream)
+        try:
+            yield
+        finally:
+            self.turn.record(stream)
 
     def run_on_cpu(self) -> None:
         for entry in self.entries.values():
@@ -277,6 +285,6 @@ class Recording:
                 cu.cuGraphExecDestroy(self.executable)
             if self.handle is not None:
                 cu.cuGraphDestroy(self.handle)
-            self.executable = self.handle = None
+            self.executable = self.bare_executable = self.handle = None
             self.entries, self.held, self.kept = {}, {}, []
             self.arguments.clear(self.device)

@@ -48,6 +48,13 @@ class Parameter:
         largest = float(ml_dtypes.finfo(self.dtype).max)
         return -largest, largest
 
+    @cached_property
+    def _as_it_is(self) -> tuple[type | None, float, float]:
+        """The type and range of the values that need no more checks, for replays' sake."""
+        if self.kind == "b" or self._as_bits:
+            return None, 0, 0
+        return int if self.kind in "iu" else float, *self._range
+
     @property
     def ctype(self) -> Any:
         if self.is_array:
@@ -56,6 +63,9 @@ class Parameter:
 
     def encode(self, value: Any) -> Any:
         """A number as the parameter's field takes it."""
+        exact, least, most = self._as_it_is
+        if type(value) is exact and least <= value <= most:
+            return value
         if self.kind == "b":
             if not isinstance(value, bool | np.bool_):
                 raise TypeError(f"{self.name} must be a bool, got {type(value).__name__}")

@@ -5,11 +5,10 @@ Giving each node its arguments and launching the graph takes the host less time 
 
 from collections.abc import Sequence
 
+from stepgraph.runtime.bare import as_argument, bare, check_status, stream_argument
 from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.streams import Stream
-
-_set_parameters, _launch_graph = cu.cuGraphExecKernelNodeSetParams, cu.cuGraphLaunch
 
 
 class Bundle:
@@ -25,18 +24,20 @@ class Bundle:
                 for launch in launches:
                     launch.run(stream.handle)
                     (node,) = check(cu.cuStreamGetCaptureInfo(stream.handle))[3]
-                    self._nodes.append((cu.CUgraphNode(int(node)), launch.node_parameters))
+                    parameters = launch.node_parameters.getPtr()
+                    self._nodes.append((as_argument(node), as_argument(parameters)))
             finally:
                 graph = check(cu.cuStreamEndCapture(stream.handle))
                 device.release_with(self, cu.cuGraphDestroy, graph)
-            self._executable = check(cu.cuGraphInstantiate(graph, 0))
-            device.release_with(self, cu.cuGraphExecDestroy, self._executable)
+            executable = check(cu.cuGraphInstantiate(graph, 0))
+            device.release_with(self, cu.cuGraphExecDestroy, executable)
+        self._executable = as_argument(executable)
 
     def run(self, stream: int) -> None:
         """As `Launch.run` on each, with their present arguments. No capture can take this."""
         executable = self._executable
         for node, parameters in self._nodes:
-            if (result := _set_parameters(executable, node, parameters))[0]:
-                check(result)
-        if (result := _launch_graph(executable, stream))[0]:
-            check(result)
+            if status := bare.patch_node(executable, node, parameters):
+                check_status(status)
+        if status := bare.launch_graph(executable, stream_argument(stream)):
+            check_status(status)

@@ -1,12 +1,10 @@
 """Reads and edits the driver's graphs. A node is known by its address, as an integer."""
 
 import ctypes
-import functools
 from typing import Any, NamedTuple
 
+from stepgraph.runtime.bare import as_argument, bare, check_status
 from stepgraph.runtime.driver import CudaError, check, cu
-
-_CUDA_VERSION = 13000
 
 
 class Link(NamedTuple):
@@ -32,18 +30,11 @@ def nodes_of(graph: Any) -> list[int]:
     return [int(node) for node in check(cu.cuGraphGetNodes(graph, count))[0]] if count else []
 
 
-@functools.cache
-def _get_edges() -> Any:
-    # Some releases of cuda.bindings return the edges' data in memory that they have already freed.
-    address, _ = check(cu.cuGetProcAddress(b"cuGraphGetEdges", _CUDA_VERSION, 0))
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(int(address))
-
-
 def links_of(graph: Any) -> list[Link]:
     count = ctypes.c_size_t()
 
     def fetch(*arrays: Any) -> None:
-        check((cu.CUresult(_get_edges()(int(graph), *arrays, ctypes.byref(count))),))
+        check_status(bare.get_edges(as_argument(graph), *arrays, ctypes.byref(count)))
 
     fetch(None, None, None)
     if not count.value:

@@ -1,12 +1,24 @@
 """The per-step shortcut past `Queue`, whose generality costs a fifth of a step's host time."""
 
+import ctypes
+import threading
+
+from stepgraph.runtime.bare import bare, stream_argument
 from stepgraph.runtime.device import Device
-from stepgraph.runtime.driver import cu
 from stepgraph.runtime.libraries import Library
 from stepgraph.runtime.queue import active
 from stepgraph.runtime.streams import stream_handle
 
-_current_context, _is_capturing = cu.cuCtxGetCurrent, cu.cuStreamIsCapturing
+
+class _Answers(threading.local):
+    """Where the driver writes this thread's context and a stream's capture status."""
+
+    def __init__(self) -> None:
+        context, status = ctypes.c_void_p(), ctypes.c_int()
+        self.places = context, ctypes.byref(context), status, ctypes.byref(status)
+
+
+_answers = _Answers()
 
 
 def direct_stream(device: Device, stream: object, library: Library) -> int | None:
@@ -18,8 +30,10 @@ def direct_stream(device: Device, stream: object, library: Library) -> int | Non
         return None
     if not device.is_gpu:
         return 0 if stream is None else stream_handle(stream)
-    if int(_current_context()[1]) != device.context_address:
+    context, context_place, capturing, capturing_place = _answers.places
+    if bare.current_context(context_place) or context.value != device.context_address:
         return None
     handle = library.current_stream(device) if stream is None else stream_handle(stream)
-    failed, capturing = _is_capturing(handle)
-    return None if failed or capturing else handle
+    return (
+        None if bare.is_capturing(stream_argument(handle), capturing_place) or capturing else handle
+    )

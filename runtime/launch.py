@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from stepgraph.runtime.bare import as_argument, bare, check_status
 from stepgraph.runtime.compiler import Binary, Source, compile_source
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.driver import check, cu
@@ -66,7 +67,6 @@ def load_function(binary: Binary, device: Device, shared_bytes: int) -> Any:
     return function
 
 
-_launch_kernel = cu.cuLaunchKernelEx
 _functions: dict[tuple[Template, Device], Any] = {}
 
 
@@ -121,6 +121,8 @@ class Launch:
             self._parameters = (ctypes.c_void_p * len(offsets))(*[start + at for at in offsets])
             self._address = ctypes.addressof(self._parameters)
             self._config, self._stream = self._configure(), 0
+            call = self._config.getPtr(), self.function, self._address, 0
+            self._call = tuple(map(as_argument, call))
 
     @property
     def threads(self) -> int:
@@ -169,6 +171,5 @@ class Launch:
             return
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        result = _launch_kernel(self._config, self.function, self._address, 0)
-        if result[0]:
-            check(result)
+        if status := bare.launch_kernel(*self._call):
+            check_status(status)

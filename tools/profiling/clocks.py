@@ -11,6 +11,7 @@ import numpy as np
 from stepgraph.graphs.nodes import Node
 from stepgraph.graphs.recording import Recording
 from stepgraph.runtime import cuda_graph
+from stepgraph.runtime.bare import as_argument
 from stepgraph.runtime.cuda_graph import Link
 from stepgraph.runtime.driver import CudaError, check, cu
 from stepgraph.runtime.streams import Event
@@ -75,9 +76,10 @@ def _with_events(
     for node, copy in zip(nodes, copies, strict=True):
         entry = dataclasses.replace(node._entry, handle=copy)
         if entry.launch is not None:
-            entry.patch(executable)  # the graph itself has the recorded values of named arguments
+            # The graph itself has the recorded values of named arguments.
+            entry.patch(as_argument(executable))
         if not entry.enabled:
-            entry.switch(executable)
+            entry.switch(as_argument(executable))
     return executable
 
 
