@@ -1,6 +1,7 @@
 """Devices: the CPU, and each GPU's primary context."""
 
 import functools
+import os
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -46,12 +47,16 @@ ARCHITECTURES = {
 }
 
 
-class _PopContext(AbstractContextManager[None]):
-    def __exit__(self, *_: object) -> None:
-        check(cu.cuCtxPopCurrent())
+@contextmanager
+def _switched(context: Any, previous: Any) -> Iterator[None]:
+    """A generator, because if an interrupt skips the end of a `with`, collection still runs it."""
+    try:
+        check(cu.cuCtxSetCurrent(context))
+        yield
+    finally:
+        check(cu.cuCtxSetCurrent(previous))
 
 
-_POP_CONTEXT = _PopContext()
 _NOTHING = nullcontext()
 
 
@@ -72,10 +77,9 @@ class Device:
 
     def current(self) -> AbstractContextManager[None]:
         """For a `with` block that needs our context. The thread gets its own back afterwards."""
-        if not self.is_gpu or int(cu.cuCtxGetCurrent()[1]) == self.context_address:
+        if not self.is_gpu or int(previous := check(cu.cuCtxGetCurrent())) == self.context_address:
             return _NOTHING
-        check(cu.cuCtxPushCurrent(self.context))
-        return _POP_CONTEXT
+        return _switched(self.context, previous)
 
     @contextmanager
     def outside_capture(self) -> Iterator[None]:
@@ -95,10 +99,12 @@ class Device:
         self, owner: object, release: Callable[[Any], object], handle: Any
     ) -> Callable[[], object]:
         """Calls `release(handle)` once: when `owner` is collected or the result is called."""
+        process = os.getpid()
 
         def run() -> None:
-            with self.outside_capture():
-                release(handle)
+            if os.getpid() == process:  # a forked child has the objects, but not the driver
+                with self.outside_capture():
+                    release(handle)
 
         finalizer = weakref.finalize(owner, run)
         finalizer.atexit = False  # the driver may be gone by then
@@ -166,7 +172,7 @@ def gpu(ordinal: int) -> Device:
         )
     context = check(cu.cuDevicePrimaryCtxRetain(handle))
     # With no context, a thread is on GPU 0 to every CUDA library, so this changes nothing for them.
-    # It saves pushing and popping ours around each call.
+    # It saves switching to ours and back around each call.
     if ordinal == 0 and not int(check(cu.cuCtxGetCurrent())):
         check(cu.cuCtxSetCurrent(context))
     return _gpus.setdefault(ordinal, Device(ordinal, properties, context))

@@ -18,5 +18,7 @@ def check(result: tuple[Any, ...]) -> Any:
         reason = cu.cuGetErrorString(status)[1] or b"unknown error"
         if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise MemoryError(f"{status.name}: {reason.decode()}")
+        if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            reason += b". A process forked after CUDA has started cannot use it: use spawn"
         raise CudaError(f"{status.name}: {reason.decode()}")
     return result[1] if len(result) == 2 else result[1:]

@@ -78,6 +78,7 @@ class Queue:
 
     def __enter__(self) -> Self:
         self._context = self.device.current()
+        self._context.__enter__()
         if self.device.is_gpu:
             result = cu.cuStreamIsCapturing(self.stream)
             if result[0]:
