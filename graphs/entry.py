@@ -1,7 +1,7 @@
 """What a recording knows of each node."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stepgraph.runtime.bare import as_argument, bare, check_status
@@ -19,8 +19,9 @@ class Entry:
     launch: Launch | None = None
     function: Callable[[], object] | None = None
     enabled: bool = True
-    _node: Any = None  # with `_parameters`, what `patch` passes, from its first call
-    _parameters: Any = None
+    # What `patch` passes, from its first call. A copy with another `handle` starts without.
+    _node: Any = field(default=None, init=False)
+    _parameters: Any = field(default=None, init=False)
 
     def run_on_cpu(self) -> None:
         if self.enabled and self.launch is not None:
