@@ -9,7 +9,8 @@ template <class Config>
 class ScoreRule {
  public:
   ScoreRule(float scale, float soft_cap)
-      : factor(scale * (Config::kSoftCap ? 1 / soft_cap : kLog2E)), cap(kLog2E * soft_cap) {}
+      : factor(Config::kSoftCap ? finite(scale * (1 / soft_cap)) : scale * kLog2E),
+        cap(kLog2E * soft_cap) {}
 
   static float slope_of(const Values& slopes, int head) {
     return Config::kAlibi ? kLog2E * load_number(slopes, head) : 0;
@@ -35,6 +36,9 @@ class ScoreRule {
   }
 
  private:
+  // Under a tiny cap the factor overflows, and would turn a product of 0 into NaN.
+  static float finite(float x) { return isinf(x) ? copysignf(kLowest, x) : x; }
+
   const float factor, cap;
 };
 

@@ -35,7 +35,7 @@ struct State {
   // Adds the sink and divides, which leaves `value` the result.
   void settle(float sink) {
     raise_max(fmaxf(max, sink));
-    sum += power_of_two(sink - max);
+    sum += sink == max ? 1 : power_of_two(sink - max);  // the sink may be infinite
     scale_value(sum == 0 ? 0 : __fdividef(1, sum));
   }
 

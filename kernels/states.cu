@@ -30,15 +30,17 @@ __global__ void merge_states(const __grid_constant__ StatesArguments args) {
 
   // Lane i holds the weight of input i.
   float lse = minus_infinity();
+  bool is_sink = false;  // which alone may be +inf
   if (lane < args.count) {
     const Finished& input = args.inputs[lane];
     lse = load_number(locate<char>(input.lse, batch, token, head), input.lse_kind);
+    is_sink = !input.out.data;
   }
   float highest = fmaxf(lse, kLowest);
   for (int distance = 1; distance < 32; distance *= 2) {
     highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance));
   }
-  float weight = expf(lse - highest), total = weight;
+  float weight = is_sink && lse == highest ? 1 : expf(lse - highest), total = weight;
   for (int distance = 1; distance < 32; distance *= 2) {
     total += __shfl_xor_sync(kAllLanes, total, distance);
   }

@@ -42,7 +42,7 @@ class Autograd:
         self._torch = torch = pytest.importorskip("torch")
         torch.set_num_threads(1)
         options = prompts.score_options()
-        self._scale = options["scale"] or prompts.q.shape[-1] ** -0.5
+        self._scale = prompts.q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]
         self._cap, self._slopes = options["soft_cap"], options["alibi_slopes"]
         sinks = (
             np.full(prompts.q.shape[1], -np.inf) if options["sinks"] is None else options["sinks"]

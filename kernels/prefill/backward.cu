@@ -61,7 +61,9 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
       shared.held[stage].load_keys(problem, slot.in(problem.k_pages, work.kv_head),
                                    slot.in(problem.v_pages, work.kv_head));
     } else if (any) {
-      shared.held[stage].load_queries(args, work, {work, unsigned(held_index)}, true);
+      // A query that sees nothing may hold anything.
+      const Query<C::kGroup> query(work, held_index);
+      shared.held[stage].load_queries(args, work, query, query.position >= 0 || !problem.causal);
     }
     held.publish();
     if (work.row < 0) return;

@@ -30,7 +30,11 @@ __global__ void prepare_backward(const __grid_constant__ BackwardArguments args)
       const Unit out = *locate<Unit>(args.out, row, token, head, element);
       const Unit d_out = *locate<Unit>(args.d_out, row, token, head, element);
 #pragma unroll
-      for (int i = 0; i < kUnit; ++i) delta += float(out.elements[i]) * float(d_out.elements[i]);
+      for (int i = 0; i < kUnit; ++i) {
+        // A query that sees nothing has zeros in `out`, and may have anything in `d_out`.
+        const float result = float(out.elements[i]);
+        if (result != 0) delta += result * float(d_out.elements[i]);
+      }
     }
 #pragma unroll
     for (int distance = 1; distance < kQueryLanes; distance *= 2) {
@@ -72,7 +76,8 @@ void sum_sinks(const BackwardArguments& args) {
     float sum = totals.broken ? not_a_number() : 0;
     for (int token = threadIdx.x; token < min(totals.tokens, problem.tokens); token += blockDim.x) {
       const QueryStats stats = *stats_of<C::kGroup>(args, token, head);
-      if (stats.lse != minus_infinity()) sum -= power_of_two(sink - stats.lse) * stats.delta;
+      // Where `lse` is infinite, `delta` is 0.
+      if (stats.delta != 0) sum -= power_of_two(sink - stats.lse) * stats.delta;
     }
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {

@@ -54,7 +54,7 @@ def prepare_backward(variant: PrefillVariant, args: Any) -> None:
         )
         lse, delta = _stats(variant, args, tokens)
         lse[...] = tokens.of(args.lse, heads, 1, FLOAT32)
-        delta[...] = (out * d_out).sum(-1, keepdims=True)
+        delta[...] = np.where(out == 0, 0, out * d_out).sum(-1, keepdims=True)
 
 
 def gradients(
@@ -72,9 +72,7 @@ def gradients(
             d_out = tile.tokens.of(args.d_out, heads, variant.value_dim, variant.dtype)
             lse, delta = _stats(variant, args, tile.tokens)
             blind = ~np.reshape(tile.seen.any(1), (-1, 1, 1))  # such queries may hold anything
-            q, d_out, delta = (
-                np.where(blind, 0, each.astype(FLOAT32)) for each in (q, d_out, delta)
-            )
+            q, d_out = (np.where(blind, 0, each.astype(FLOAT32)) for each in (q, d_out))
             products = softmax.by_head(q, keys[:, tile.keys].swapaxes(1, 2))
             scores, steepness = softmax.scores_of(problem, products, tile.distance)
             p = np.where(tile.seen[:, None], np.exp(scores - lse), 0)
@@ -102,6 +100,6 @@ def conclude_backward(variant: PrefillVariant, args: Any) -> None:
         totals = totals_of(problem)
         lse, delta = _stats(variant, args, Tokens(0, 0, totals.tokens))[..., 0]
         shares = np.exp(read_values(args.sinks, heads, FLOAT32) - lse)
-        total = -np.where(lse == -np.inf, 0, shares * delta).sum(0)
+        total = -np.where(delta == 0, 0, shares * delta).sum(0)
         d_sinks = numpy_at(target.data, (heads,), KINDS[target.kind], (target.stride,))
         d_sinks[...] = np.nan if totals.broken else total

@@ -64,6 +64,8 @@ def finished(state: State, sinks: Any) -> tuple[HostArray, HostArray]:
     """`out` and `lse`."""
     if sinks.data:
         logits = read_values(sinks, state.max.shape[1], FLOAT32)[:, None]
-        logits = np.broadcast_to(logits, state.max.shape)
-        state = merged([state, State(logits, np.ones_like(logits), np.zeros_like(state.value))])
+        highest = np.fmax(state.max, logits)
+        weight = np.exp(state.max - highest)
+        total = weight * state.sum + np.where(logits == highest, 1, np.exp(logits - highest))
+        state = State(highest, total, weight * state.value)
     return state.value * np.where(state.sum == 0, 0, 1 / state.sum), state.max + np.log(state.sum)

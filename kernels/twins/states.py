@@ -20,7 +20,8 @@ def merge_states(args: Any) -> None:
     inputs, result = args.inputs[: args.count], args.result
     lses = np.stack([view(each.lse, each.lse_kind, 1).astype(FLOAT32) for each in inputs])
     highest = np.fmax.reduce(lses, initial=np.finfo(np.float32).min)
-    weights = np.exp(lses - highest)
+    is_sink = np.reshape([not each.out.data for each in inputs], (-1, 1, 1, 1, 1))
+    weights = np.where(is_sink & (lses == highest), 1, np.exp(lses - highest))
     total = weights.sum(0)
     merged = np.zeros((*total.shape[:-1], args.dim), FLOAT32)
     for each, share in zip(inputs, weights / np.where(total == 0, 1, total), strict=True):
