@@ -39,9 +39,9 @@ def checked(
     return found
 
 
-def check_apart(written: Mapping[str, Strided | None], read: Mapping[str, Strided | None]) -> None:
+def check_apart(written: Mapping[str, Strided | None], read: Mapping[str, object]) -> None:
     """No array that is written may share memory with another of these."""
-    others = {name: each for name, each in read.items() if each is not None}
+    others = {name: each for name, each in read.items() if isinstance(each, Strided)}
     for name, array in written.items():
         if array is None:
             continue

@@ -3,13 +3,14 @@
 from typing import Any
 
 from stepgraph.graphs.attention import checked_workspace
-from stepgraph.graphs.checks import checked_cache
+from stepgraph.graphs.checks import check_apart, checked_cache
 from stepgraph.graphs.layer import (
     allocate_results,
-    checked_layer,
+    checked_options,
     checked_queries,
     enqueue_layer,
     geometry_of,
+    inputs_of,
 )
 from stepgraph.graphs.step import Step, check_counts, check_limits, check_rows, checked_step
 from stepgraph.kernels.attend import Layer
@@ -37,7 +38,8 @@ def checked_decode(
     queries = checked_queries(q, "[batch, (query_tokens,) query_heads, head_dim]")
     device = queries.place
     stored = None if kv_dtype is None else get_dtype(kv_dtype, "kv_dtype")
-    cache = checked_cache(k_pages, v_pages, device, stored, written=False)
+    stores = options.get("new_k") is not None
+    cache = checked_cache(k_pages, v_pages, device, stored, written=stores)
     step = checked_step(device, lengths, block_table, query_counts)
     geometry = geometry_of(
         queries,
@@ -49,7 +51,7 @@ def checked_decode(
         partition_tokens=partition_tokens,
         batch_invariant=batch_invariant,
     )
-    layer = checked_layer(geometry, device, queries, cache.keys, cache.values, **options)
+    layer = checked_options(queries, cache, **options)
     assert step.table is not None
     check_counts(step, geometry)
     check_limits(step, geometry, step.table.shape)
@@ -116,6 +118,8 @@ def decode(
     device = layer.q.place
     if workspace is not None:
         workspace = checked_workspace(workspace, schedule.workspace_bytes, device)
+        others = inputs_of(layer, layer.q) | {"out": layer.out, "lse": layer.lse}
+        check_apart({"workspace": workspace}, others)
 
     with Queue(device, stream, library_of((*layer.arrays, *step))) as queue:
         # The plan writes all of the state that is read, so it need not start as zeros.

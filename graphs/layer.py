@@ -74,7 +74,7 @@ def checked_queries(q: Any, form: str) -> Strided:
 def geometry_of(q: Strided, cache: Cache, step: Step, batch: int, **options: Any) -> Geometry:
     if step.table is None:
         raise TypeError("block_table must be an array or a list, got None")
-    return make_geometry(
+    geometry = make_geometry(
         query_heads=q.shape[-2],
         kv_heads=cache.heads,
         head_dim=q.shape[-1],
@@ -86,6 +86,8 @@ def geometry_of(q: Strided, cache: Cache, step: Step, batch: int, **options: Any
         max_length=min(MAX_LENGTH, max(1, step.table.shape[1] * cache.page_size)),
         **options,
     )
+    _check_fits(cache, geometry)
+    return geometry
 
 
 def _check_queries(q: Strided, geometry: Geometry) -> None:
@@ -117,12 +119,11 @@ def checked_layer(
     k_pages: Any,
     v_pages: Any,
     *,
-    check_queries: Callable[[Strided, Geometry], None] | None = _check_queries,
+    check_queries: Callable[[Strided, Geometry], None] = _check_queries,
     **options: Any,
 ) -> Layer:
     queries = checked(q, "q", device, [geometry.dtype])
-    if check_queries is not None:
-        check_queries(queries, geometry)
+    check_queries(queries, geometry)
     stores = options.get("new_k") is not None
     cache = checked_cache(k_pages, v_pages, device, geometry.kv_dtype, written=stores)
     _check_fits(cache, geometry)
@@ -181,7 +182,7 @@ def checked_options(
     return layer
 
 
-def inputs_of(layer: Layer, q: Strided | None) -> dict[str, Strided | None]:
+def inputs_of(layer: Layer, q: Strided | None) -> dict[str, object]:
     keys, values = layer.cache.keys, layer.cache.values
     return {
         "q": q,
@@ -189,6 +190,11 @@ def inputs_of(layer: Layer, q: Strided | None) -> dict[str, Strided | None]:
         "the values": values,
         "new_k": layer.new_k,
         "new_v": layer.new_v,
+        "sinks": layer.sinks,
+        "alibi_slopes": layer.alibi_slopes,
+        "k_scale": layer.k_scale,
+        "v_scale": layer.v_scale,
+        "tree_mask": layer.tree_mask,
     }
 
 

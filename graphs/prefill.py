@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepgraph.graphs.checks import checked_cache
-from stepgraph.graphs.layer import checked_layer, checked_queries, geometry_of
+from stepgraph.graphs.layer import checked_options, checked_queries, geometry_of
 from stepgraph.graphs.prefill_call import (
     check_ragged_or_even,
     checked_prefill_step,
@@ -45,12 +45,12 @@ def _checked(
     check_ragged_or_even(queries, starts is not None)
     device, even, tokens = queries.place, starts is None, token_count(queries)
     stored = None if kv_dtype is None else get_dtype(kv_dtype, "kv_dtype")
-    cache = checked_cache(k_pages, v_pages, device, stored, written=False)
+    stores = options.get("new_k") is not None
+    cache = checked_cache(k_pages, v_pages, device, stored, written=stores)
     step = checked_prefill_step(device, lengths, table, starts, tokens, "the tokens of q")
     batch = queries.shape[0] if even else step.lengths.size
     geometry = geometry_of(queries, cache, step, batch, window=window)
-    pages = cache.keys, cache.values
-    layer = checked_layer(geometry, device, queries, *pages, check_queries=None, **options)
+    layer = checked_options(queries, cache, **options)
     assert step.table is not None
     check_limits(step, geometry, step.table.shape)
     if even:

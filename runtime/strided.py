@@ -1,14 +1,17 @@
 """A typed, strided window on memory: what every kernel argument is reduced to."""
 
+import functools
 import math
 from typing import Any, Self
 
 import numpy as np
 
 from stepgraph.runtime.device import Device
-from stepgraph.runtime.dtypes import DType, HostArray
+from stepgraph.runtime.dtypes import UINT8, DType, HostArray
 from stepgraph.runtime.libraries import NATIVE, Library
 from stepgraph.runtime.memory import ALIGNMENT, Buffer
+
+_NOWHERE = 1 << 62  # an address that is never read, with room for strides of either sign
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -143,10 +146,22 @@ def is_aligned(array: Strided, size: int, axes: int) -> bool:
     return math.gcd(array.pointer, *steps) % size == 0
 
 
+@functools.lru_cache(maxsize=1024)
+def _repeats_an_element(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """If two indices meet, then so do two that are 0 before the first axis where they differ."""
+    addresses = numpy_at(_NOWHERE, shape, UINT8, strides)
+    while addresses.size > 1:
+        if np.shares_memory(addresses[:1], addresses[1:]):
+            return True
+        addresses = addresses[0, ...]
+    return False
+
+
 def check_writable(array: Strided, name: str) -> None:
     if not array.writable:
         raise ValueError(f"{name} is read-only, but is written to")
-    if 0 in array.strides and array.size:
-        for extent, stride in zip(array.shape, array.strides, strict=True):
-            if extent > 1 and stride == 0:
-                raise ValueError(f"{name} is written to, but is broadcast (it has a stride of 0)")
+    if _repeats_an_element(array.shape, array.strides):
+        raise ValueError(
+            f"{name} is written to, but is broadcast or overlaps itself: its shape is "
+            f"{array.shape} and its strides are {array.strides} bytes"
+        )

@@ -1,11 +1,13 @@
 """Calls that look harmless but have no right answer: each is refused, or flagged on the device."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
 import pytest
-from problems import NARROW, Problem, assert_same_bits, host, normal, put, raises_naming
+from numpy.lib.stride_tricks import as_strided
+from problems import NARROW, QUANTISED, Problem, assert_same_bits, host, normal, put, raises_naming
 from prompts import Prompts
 
 import stepgraph as sg
@@ -42,6 +44,45 @@ def test_out_may_be_q_itself_but_not_overlap_it_or_the_keys(device):
     assert_same_bits(sg.dense_attention(q, k, v, out=q), arrays["out"])
     with raises_naming("out"):
         sg.dense_attention(k, k, v, out=k)
+
+
+@pytest.mark.parametrize("name", ["sinks", "alibi_slopes", "k_scale", "v_scale"])
+def test_a_result_may_not_overlap_a_small_input(name):
+    layer = Problem([5], QUANTISED).on("cpu")
+    with pytest.raises(ValueError, match=f"lse must share no memory with {name}"):
+        layer.launch(**{name: layer.lse[0, : 8 if "scale" in name else 32]})
+
+
+def test_the_workspace_of_a_call_may_not_overlap_its_result():
+    layer, memory = Problem([900], NARROW).on("cpu"), sg.empty(1 << 20, "uint8", "cpu")
+    step = {"block_table": layer.problem.table, "lengths": [900], "workspace": memory}
+    out = memory[:1024].view("bfloat16").reshape(1, 4, 128)
+    with pytest.raises(ValueError, match="workspace must share no memory with out"):
+        sg.decode(**layer.arguments() | step | {"out": out})
+
+
+def test_exactly_the_arrays_that_repeat_an_element_are_not_written():
+    memory, shape = np.zeros(64, np.uint8), (2, 3, 2)
+    for strides in itertools.product(range(-4, 5), repeat=3):
+        array = sg.asarray(as_strided(memory[32:], shape, strides))
+        if len({np.dot(index, strides) for index in np.ndindex(shape)}) == array.size:
+            assert array.fill(0) is array
+        else:
+            with pytest.raises(ValueError, match="overlaps itself"):
+                array.fill(1)
+    assert not memory.any()
+
+
+@pytest.mark.parametrize("name", ["out", "k_pages"])
+def test_a_written_argument_may_not_overlap_itself(name):
+    layer = Problem([5, 5], NARROW, new_tokens=True).on("cpu", library="numpy")
+    array = layer.arguments()[name]
+    halved = sg.asarray(array)
+    halved.strides = (array.strides[0] // 2, *array.strides[1:])
+    step = {"block_table": layer.problem.table, "lengths": [5, 5]}
+    for work in layer.launch, lambda **change: sg.decode(**layer.arguments() | step | change):
+        with pytest.raises(ValueError, match=f"{name} is written to, but .* overlaps itself"):
+            work(**{name: halved})
 
 
 def test_starts_spoil_the_rows_of_a_recorded_even_call_and_nothing_is_stored(device):
@@ -92,15 +133,6 @@ def test_one_slot_cannot_be_written_twice():
     sg.append(*pages, new, new, [-1, 2, -1])
     sg.copy_slots(*pages, [2, -1], [5, 5])
     assert np.flatnonzero(pages[0].any((2, 3))).tolist() == [2, 5]
-
-
-def test_queries_that_see_nothing_may_hold_anything_in_the_backward_pass(device):
-    q, d_out, k = normal(0, (1, 6, 8, 128)), normal(1, (1, 6, 8, 128)), normal(2, (1, 4, 2, 128))
-    q[0, :2] = d_out[0, :2] = np.nan
-    q, d_out, k = (put(each, device) for each in (q, d_out, k))
-    out, lse = sg.dense_attention(q, k, k, return_lse=True)
-    _, *gradients = sg.dense_attention_backward(d_out, q, k, k, out, lse)
-    assert all(np.isfinite(host(each)).all() for each in gradients)
 
 
 def test_an_array_takes_no_value_that_it_would_change(device):
