@@ -44,6 +44,10 @@ class Array(Strided):
     def __bool__(self) -> bool:
         raise TypeError("an Array has no truth value: read it with numpy()")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy` and `pickle`, which would otherwise keep the address and not the memory."""
+        return asarray, (self.numpy(), self.device)
+
     def _viewing(self, window: HostArray) -> "Array":
         array = Array.of(self)
         array.pointer, array.dtype = window.ctypes.data, window.dtype
