@@ -126,6 +126,24 @@ def test_a_recording_of_both_passes_with_named_arrays(device):
         dense.verify_gradients(*gradients)
 
 
+def test_a_replay_reads_its_sinks_again_and_leaves_replaced_results_alone(device):
+    dense = Dense(device, (2, 5, 40), sinks=sink_logits(PLAIN))
+    old, new = (
+        {"out": dense.blank(dense.d_out)} | {f"d{x}": dense.blank(getattr(dense, x)) for x in "qkv"}
+        for _ in range(2)
+    )
+    out, dq, dk, dv = (sg.named(name, array) for name, array in old.items())
+    with sg.record(device) as graph:
+        _, lse = dense.forward(out=out)
+        *_, d_sinks = dense.backward(out, lse, dq=dq, dk=dk, dv=dv)
+    dense.prompts.options["sinks"] += 1
+    dense.options["sinks"].copy_from(dense.prompts.options["sinks"])
+    graph.replay(new)
+    dense.verify(new["out"], lse)
+    dense.verify_gradients(new["dq"], new["dk"], new["dv"], d_sinks)
+    assert all(np.isnan(host(array)).all() for array in old.values())
+
+
 def test_pytorchs_own_attention_agrees(device, torch):
     arrays = [
         normal(seed, (2, heads, 50, 64), "float16") for seed, heads in enumerate((8, 1, 1, 8))

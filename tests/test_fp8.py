@@ -22,6 +22,7 @@ from problems import (
     normal,
     put,
 )
+from prompts import Prompts, Variant
 
 import stepgraph as sg
 
@@ -56,6 +57,19 @@ def test_scales_apply_eagerly_and_in_a_replay(device, geometry, new_tokens):
 def test_each_form_of_scale(device, k_scale, v_scale):
     scales = {"k_scale": k_scale, "v_scale": v_scale}
     Problem(RAGGED, QUANTISED, new_tokens=True, **scales).on(device).solve()
+
+
+def test_pytorchs_append_and_prefill_apply_the_scales(device, torch):
+    from stepgraph.adapters import pytorch as ops
+
+    prompts = Prompts([(20, 20)], Variant(kv_dtype=FP8), new_tokens=True, **SCALES)
+    call = prompts.on(device, library="torch").take_step(np.int32)
+    pages, offsets = prompts.locate(0, range(20))
+    new = call.options["new_k"], call.options["new_v"]
+    cache, slots = (call.cache.k, call.cache.v), put(16 * pages + offsets, device, "torch")
+    ops.append(*cache, *new, slots, **SCALES)
+    prompts.assert_solved(*ops.prefill(call.q, *cache, **call.step, **SCALES, return_lse=True))
+    call.assert_cache_as_on_host()
 
 
 def test_scales_that_are_not_powers_of_two(device):
