@@ -12,6 +12,7 @@ from stepgraph.runtime.dtypes import INT32
 
 Slots = NDArray[np.int64]
 
+MAX_PAGES = 1 << 26  # the books take 8 bytes a page
 _NO_PAGE, _NO_PAGE_BYTE = -1, b"\xff"
 _NO_SLOTS: Slots = np.empty(0, np.int64)
 
@@ -58,11 +59,10 @@ class PagePool:
     """
 
     def __init__(self, pages: int, page_size: int) -> None:
-        self.pages = _integer("pages", pages, most=2**31)
+        self.pages = _integer("pages", pages, most=MAX_PAGES)
         self.page_size = _integer("page_size", page_size, least=1)
-        self._free = list(reversed(range(self.pages)))  # a stack; a new pool deals 0, 1, 2, ...
-        self._holders = [0] * self.pages
         self._sequences: dict[Hashable, _Sequence] = {}
+        self._count()
 
     @property
     def free_pages(self) -> int:
@@ -191,7 +191,7 @@ class PagePool:
     def _next_free(self, count: int) -> "array[int]":
         if count > len(self._free):
             raise OutOfPages(f"pages needed: {count}; free: {len(self._free)} of {self.pages}")
-        return array("i", self._free[: -count - 1 : -1])
+        return self._free[: -count - 1 : -1]
 
     def _commit(
         self,
@@ -220,13 +220,14 @@ class PagePool:
             else:
                 self._sequences[sequence] = entry
         except BaseException:
-            self._count_again()
+            self._count()
             raise
 
-    def _count_again(self) -> None:
-        holders = [0] * self.pages
+    def _count(self) -> None:
+        """Each page's holders, and the stack of free pages, which deals the lowest first."""
+        holders = array("i", [0]) * self.pages
         for entry in self._sequences.values():
             for page in entry.pages[entry.released :]:
                 holders[page] += 1
-        free = [page for page in reversed(range(self.pages)) if not holders[page]]
-        self._holders, self._free = holders, free
+        free = np.arange(self.pages, dtype=INT32)[np.frombuffer(holders, INT32) == 0]
+        self._holders, self._free = holders, array("i", free[::-1].tobytes())

@@ -124,7 +124,9 @@ def test_a_bad_call_is_named_and_changes_nothing(method, arguments, error, messa
     assert pool.free_pages == 8
 
 
-@pytest.mark.parametrize(("pages", "page_size", "name"), [(-1, 4, "pages"), (4, 0, "page_size")])
+@pytest.mark.parametrize(
+    ("pages", "page_size", "name"), [(-1, 4, "pages"), (2**26 + 1, 4, "pages"), (4, 0, "page_size")]
+)
 def test_a_bad_size_is_named(pages, page_size, name):
     with pytest.raises(ValueError, match=name):
         PagePool(pages, page_size)
