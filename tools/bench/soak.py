@@ -111,8 +111,8 @@ class _Server:
     def sample(self) -> None:
         try:
             self._attention.check()
-        except sg.StepError as error:
-            raise _WrongResult(error) from None
+        except sg.StepError as bad_rows:
+            raise _WrongResult(bad_rows) from None
         error = worst_error(self._out.numpy(), self._expected())
         if error > TOLERANCES[BFLOAT16]:
             raise _WrongResult(f"an error of {error:.2%} against float64")
