@@ -56,6 +56,22 @@ def decode(device):
     return out
 
 
+def decode_fp8():
+    """Rank 1 stores the new token, and both ranks' pages are read with the scales."""
+    shape = {"query_heads": HEADS, "kv_heads": KV_HEADS, "head_dim": DIM, "page_size": PAGE_SIZE}
+    fp8, scales = {"kv_dtype": "float8_e4m3fn"}, {"k_scale": 0.25, "v_scale": 0.5}
+    attention = ShardedDecodeAttention(**shape, **fp8, max_batch=1, max_length=20, device="cpu")
+    q, (k, v) = random("cpu", 1, HEADS, DIM), random("cpu", 2, 20, KV_HEADS, DIM)
+    cache = torch.zeros(2, 1, PAGE_SIZE, KV_HEADS, DIM, dtype=torch.uint8)
+    tokens = attention.local_tokens(0, 19)
+    sg.append(*cache, k[tokens], v[tokens], torch.arange(len(tokens)), **fp8, **scales)
+    attention.update([20], [[0]])
+    out = attention(q, *cache, new_k=k[19:], new_v=v[19:], **scales)
+    pairs = zip((k, v), scales.values(), strict=True)
+    stored = ((new[None] / scale).to(torch.float8_e4m3fn).float() * scale for new, scale in pairs)
+    assert_close(out, attend_rows(q[None], *stored)[0][0])
+
+
 def merge_prefill(device):
     """Each rank has half of the keys. The odd sizes leave no part of the message aligned."""
     q, k, v = (random(device, 1, *size, DIM) for size in ((3, HEADS), (40, 2), (40, 2)))
@@ -72,6 +88,7 @@ if __name__ == "__main__":
     results = [None, None]
     dist.all_gather_object(results, decode(device).cpu())
     assert torch.equal(*results)
+    decode_fp8()
     merge_prefill(device)
     dist.destroy_process_group()
     print("passed")

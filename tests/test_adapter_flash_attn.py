@@ -207,6 +207,13 @@ def test_rotary_embedding(device, interleaved, causal):
     step.verify(result, causal=causal, rounding=2**-6)
 
 
+def test_empty_rows_and_more_queries_than_keys_give_zeros(device):
+    step = Step(device, 4, None, cached=(0, 2, 30))
+    for cache, copy in zip(step.cache, step.copies, strict=True):
+        cache[0] = cache[1, 2:] = copy[0] = copy[1, 2:] = 1e30
+    step.verify(step.call(causal=True))
+
+
 def test_lengths_as_one_number_or_none(device):
     q, k, v = qkv(device, (3, 1), (3, 48))
     assert_close(flash_attn_with_kvcache(q, k, v), attend_rows(q, k, v)[0])

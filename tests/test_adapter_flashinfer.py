@@ -85,7 +85,7 @@ def test_pages_of_one_token_may_lack_that_axis(device):
         ({"logits_soft_cap": 1.5}, {"soft_cap": 1.5}),
         ({"pos_encoding_mode": "ALIBI"}, {"slopes": slopes("cpu")}),
         ({"q_len_per_req": 4}, {}),
-        ({"fixed_split_size": 1}, {}),
+        ({"fixed_split_size": 1, "logits_soft_cap": -1.0}, {}),
         ({"disable_split_kv": True, "logits_soft_cap": 0.0}, {}),
     ],
     ids=lambda options: "-".join(options),
@@ -182,6 +182,12 @@ def test_a_plan_that_cannot_be_honoured_raises(options):
 def test_bad_page_lists_raise(name, indptr, last):
     lists = (integers("cpu", each) for each in (indptr, [0, 1, 2, 3], last))
     with raises_naming(name):
+        wrapper("cpu").plan(*lists, HEADS, KV_HEADS, DIM, PAGE_SIZE)
+
+
+def test_fractional_lengths_are_not_rounded():
+    lists = integers("cpu", [0, 1]), integers("cpu", [0]), torch.tensor([1.5])
+    with raises_naming("last_page_len"):
         wrapper("cpu").plan(*lists, HEADS, KV_HEADS, DIM, PAGE_SIZE)
 
 

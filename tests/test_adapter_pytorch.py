@@ -116,6 +116,17 @@ def test_decode_is_the_function_of_that_name(device):
         ops.decode(x.q, *x.cache, *x.step, new_k=x.k[:2])
 
 
+def test_fp8_scales_reach_append_and_prefill():
+    x, scales = Inputs("cpu"), {"k_scale": 0.25, "v_scale": torch.tensor(0.5)}
+    cache = [torch.zeros_like(each, dtype=torch.float8_e4m3fn) for each in x.cache]
+    ops.append(*cache, x.k[:20], x.v[:20], x.slots[:20], **scales)
+    step = integers("cpu", [[0, 1]]), integers("cpu", [24]), integers("cpu", [0, 4])
+    out = ops.prefill(x.prompt[:4], *cache, *step, new_k=x.k[20:], new_v=x.v[20:], **scales)
+    pairs = zip((x.k, x.v), (0.25, 0.5), strict=True)
+    stored = ((new / scale).to(torch.float8_e4m3fn).float() * scale for new, scale in pairs)
+    assert_close(out, attend(x.prompt[:4], *stored)[0])
+
+
 def test_prefill_gradients(device):
     x = Inputs(device).learning()
     options = {"sinks": x.sinks, "window": 30, "scale": 0.05}

@@ -172,6 +172,82 @@ def test_a_second_turn_leaves_padding_inside_the_rows(kind):
     assert torch.equal(found, model.generate(ids, attention_mask=mask, max_new_tokens=6))
 
 
+@pytest.mark.parametrize("more", [0, 4])
+@torch.no_grad()
+def test_a_mask_may_hide_the_stored_end_of_a_row_but_nothing_else(more):
+    """A row that ends early is filled with pad tokens, which the next turn's mask leaves out."""
+    model, inputs = small_model("llama"), prompts(padding=[0, 3], tokens=22 + more)
+    ids, mask = inputs.values()
+    attending, cache = ours(model), PagedCache(model.config, 2, 64)
+    attending(ids[:, :21], attention_mask=mask[:, :21], past_key_values=cache)
+    with cache.replaying(attending):
+        for column in 1, 9:  # padding that was never stored, then a token amid others
+            changed = mask.clone()
+            changed[1, column] ^= 1
+            with raises_naming("attention_mask"):
+                attending(ids[:, 21:], attention_mask=changed, past_key_values=cache)
+        with raises_naming("attention_mask"):
+            attending(ids[:, 21:], attention_mask=mask[:, 21:], past_key_values=cache)
+        mask[0, 14:21] = 0
+        found = attending(ids[:, 21:], attention_mask=mask, past_key_values=cache).logits
+    assert_close(found, model(ids, attention_mask=mask).logits[:, 21:], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["paged", "replayed"])
+@pytest.mark.parametrize("whole", [0, 5])
+@torch.no_grad()
+def test_an_interrupted_pass_is_not_taken_for_stored_tokens(kind, whole):
+    model, ids = ours(small_model("llama")), torch.randint(2, 96, (1, 9))
+    with cached(model, kind) as keywords:
+        if whole:
+            model(ids[:, :whole], **keywords)
+        hook = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+        with hook, pytest.raises(ZeroDivisionError):
+            model(ids[:, whole:8], **keywords)
+        with pytest.raises(RuntimeError, match=f"only its first {whole} positions"):
+            model(ids[:, 8:], **keywords)
+        cache = keywords["past_key_values"]
+        cache.crop(whole - cache.get_seq_length())
+        model(ids[:, whole:8], **keywords)
+        found = model(ids[:, 8:], **keywords).logits
+    assert_close(found, model(ids).logits[:, 8:], 1e-4)
+
+
+def test_a_model_that_takes_positions_from_the_cache_is_not_replayed():
+    sizes = {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 2}
+    config = transformers.BartConfig(vocab_size=96, init_std=0.2, encoder_layers=2, **sizes)
+    model, ids = transformers.BartForCausalLM(config).eval(), torch.randint(3, 96, (2, 8))
+    attending, cache = ours(model), PagedCache(model.config, 2, 8)
+    with cache.replaying(attending), torch.no_grad():
+        attending(ids[:, :5], past_key_values=cache)
+        with pytest.warns(UserWarning, match="not replayed") as warned:
+            found = [attending(ids[:, [i]], past_key_values=cache).logits for i in range(5, 8)]
+    assert_close(torch.cat(found, 1), model(ids).logits[:, 5:], 1e-4)
+    assert (len(warned), cache.graph) == (1, None)
+
+
+@torch.no_grad()
+def test_positions_after_an_image_are_left_to_the_model():
+    text = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
+    text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=9)
+    model = transformers.Qwen2VLForConditionalGeneration(config).eval()
+    ids = torch.tensor([[3, 9, 9, 9, 9, 4]])
+    image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    image["mm_token_type_ids"] = (ids == 9).int()
+
+    def second_logits(model, cache):
+        model(ids, **image, past_key_values=cache)
+        return model(ids[:, :1], past_key_values=cache).logits
+
+    attending, cache = ours(model), PagedCache(config, 1, 16)
+    with cache.replaying(attending):
+        found = second_logits(attending, cache)
+    assert_close(found, second_logits(model, transformers.DynamicCache(config=config)), 1e-4)
+
+
 def test_beams_share_pages():
     model, inputs = small_model("llama"), prompts(padding=[0, 7])
     attending, options = ours(model), {"num_beams": 2, "max_new_tokens": 14}
@@ -267,6 +343,7 @@ def test_a_paged_cache_refuses_other_attention_and_gradients():
     "options",
     [
         {"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)},
+        {"attention_mask": torch.ones(1, 4, 4).tril()},
         {"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False},
         {"output_attentions": True},
         {"position_bias": torch.ones(1)},
@@ -276,6 +353,31 @@ def test_a_paged_cache_refuses_other_attention_and_gradients():
 def test_what_cannot_be_honoured_raises(options):
     with raises_naming(next(iter(options))):
         ours(small_model("llama"))(torch.tensor([[3, 4, 5, 6]]), **options)
+
+
+def test_keys_that_the_mask_does_not_know_of_raise():
+    """DeepSeek V4 appends compressed keys, and extends the mask only if it is a matrix."""
+    model = ours(small_model("llama"))
+    x = torch.ones(1, 2, 6, 8)
+    mask = transformers.masking_utils.create_causal_mask(model.config, x[0, :1, :4], None, None)
+    with raises_naming("attention_mask"):
+        transformers.AttentionInterface()["stepgraph"](None, x[:, :, :4], x, x, mask)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_with_attention_of_its_own_raises(family):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 96}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="stepgraph")
+    with pytest.raises((AttributeError, ValueError), match="another attn_implementation"):
+        model(**prompts())
+
+
+def test_a_padded_forward_pass_compiles_whole():
+    model, inputs = small_model("llama"), prompts(padding=[0, 9])
+    compiled = torch.compile(ours(model), fullgraph=True, backend="eager")
+    real = inputs["attention_mask"].bool()
+    assert_close(compiled(**inputs).logits[real], model(**inputs).logits[real], 1e-4)
 
 
 def test_dropout_raises():

@@ -8,18 +8,27 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from stepgraph.adapters._ops import check_axes
+from stepgraph.adapters._stand_in import StandIn
+
 _CONJUNCTION = masking_utils.and_masks().__code__
 _WINDOW = masking_utils.sliding_window_overlay(1).__code__
 
 
 @dataclass
-class Mask:
-    """Made once a forward pass, for all layers of one kind. With no padding it has no tensors."""
+class Mask(StandIn):
+    """Made once a forward pass, for all layers of one kind. `real` is None with no padding."""
 
     ndim: ClassVar[int] = 4  # `transformers` then takes it for a finished mask
+    refusal: ClassVar[str] = (
+        'the model uses {} on its attention mask, which for "stepgraph" is no matrix: it needs '
+        "another attn_implementation"
+    )
 
     causal: bool
     window: int | None = None
+    keys: int | None = None  # how many it was made for, if the result depends on that
+    given: Tensor | None = None  # the caller's `attention_mask`, which covers cached tokens too
     real: Tensor | None = None  # [batch, keys], False for padding
     lengths: Tensor | None = None  # [batch], the real keys
     key_order: Tensor | None = None  # [batch, keys]: where the real keys are, then the others
@@ -67,9 +76,11 @@ def make_mask(
     if isinstance(attention_mask, Mask):  # with a static cache, `generate` has made it already
         return attention_mask
     mask = _rule(mask_function, local_size)
+    mask.keys, mask.given = kv_length if mask.causal else None, attention_mask
     first = q_offset - kv_offset
     real = None
     if attention_mask is not None:
+        check_axes("batch, tokens", attention_mask=attention_mask)
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         real = real[:, kv_offset : kv_offset + kv_length]
         if not is_tracing(real) and real.all():
@@ -79,7 +90,7 @@ def make_mask(
         real = written.expand(batch_size, -1) if real is None else real & written
     if real is None:
         return mask
-    mask.real, mask.lengths = real, real.sum(1)
+    mask.keys, mask.real, mask.lengths = kv_length, real, real.sum(1)
     mask.key_order = real.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
     if mask.causal and q_length > 1:
         queries = real[:, first + torch.arange(q_length, device=device)]

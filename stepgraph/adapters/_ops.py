@@ -70,6 +70,12 @@ def _is_watched(arguments: tuple[Any, ...]) -> bool:
     return bool(torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
+def check_axes(form: str, **arrays: Tensor) -> None:
+    for name, array in arrays.items():
+        if array.ndim != form.count(",") + 1:
+            raise ValueError(f"{name} must have shape [{form}], got {tuple(array.shape)}")
+
+
 def _scale(value: Tensor | float | None, name: str, pages: Tensor) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value

@@ -7,7 +7,7 @@ else in a one-token step depends on the host, so that pass can be recorded.
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ from transformers import Cache
 
 import stepgraph as sg
 from stepgraph.adapters._masks import Mask
-from stepgraph.adapters._recorded_step import RecordedStep
+from stepgraph.adapters._recorded_step import ReadsLength, RecordedStep
+from stepgraph.adapters._stand_in import StandIn
 from stepgraph.runtime.dtypes import HostArray
 from stepgraph.runtime.memory import ceil_div
 from stepgraph.runtime.scalars import checked_integer
@@ -24,19 +25,25 @@ from stepgraph.runtime.scalars import checked_integer
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
-class NewTokens:
+class NewTokens(StandIn):
     """What `update` returns for keys and for values. It is no tensor, so that code which would
     take the new tokens for the whole row fails.
     """
 
+    refusal = (
+        "the model uses {} on its cached keys or values, but a PagedCache gives those only to "
+        'attn_implementation="stepgraph", and only as they were stored'
+    )
+
     def __init__(self, k: Tensor, v: Tensor, attend: Callable[..., Tensor]) -> None:
         self.tokens, self.attend = (k, v), attend
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"the model reads .{name} of its cached keys or values, but a PagedCache gives those "
-            'only to attn_implementation="stepgraph", and only as they were stored'
-        )
+
+def _unfinished(whole: int) -> RuntimeError:
+    return RuntimeError(
+        f"a forward pass on this PagedCache did not finish, so only its first {whole} positions "
+        "are in every layer: crop() the others, or reset() it"
+    )
 
 
 class PagedCache(Cache):  # type: ignore[misc]
@@ -67,6 +74,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         columns = ceil_div(max_length, checked_integer(page_size, "page_size"))
         self._pool = sg.PagePool(max_batch * columns if pages is None else pages, page_size)
         self._pages: dict[int, tuple[Tensor, Tensor]] = {}
+        self._stored: dict[int, int] = {}  # positions by layer, which a failed pass leaves behind
         self._attentions: dict[tuple[Any, ...], sg.DecodeAttention] = {}
         self._rows: list[object] = []  # the pool's sequences
         self._real: HostArray = np.empty((0, 0), bool)  # [rows, positions]: all but the padding
@@ -77,7 +85,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._recorded: RecordedStep | None = None
 
     def __repr__(self) -> str:
-        return f"PagedCache({len(self._rows)} rows, {self.get_seq_length()} positions)"
+        return f"PagedCache({len(self._rows)} rows, {self._positions} positions)"
 
     def __len__(self) -> int:
         return len(self._pages)
@@ -90,6 +98,10 @@ class PagedCache(Cache):  # type: ignore[misc]
     def graph(self) -> sg.Graph | None:
         """The recorded step, once there is one."""
         return None if self._recorded is None else self._recorded.graph
+
+    @property
+    def _positions(self) -> int:
+        return int(self._real.shape[1])
 
     @contextmanager
     def replaying(self, model: Any) -> Iterator[None]:
@@ -109,27 +121,30 @@ class PagedCache(Cache):  # type: ignore[misc]
         return tokens, tokens
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return int(self._real.shape[1])
+        if self._replaying:
+            raise ReadsLength
+        return self._positions
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self._positions
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self._max_length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
         """The mask need cover only the new tokens, since earlier padding was never stored."""
-        return query_length, self.get_seq_length()
+        return query_length, self._positions
 
     def reset(self) -> None:
         """Empties the cache for another batch. The memory and the recording stay."""
         self._select([])
-        self._real = self._real[:, :0]
+        self.crop(-self._positions)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drops the last `-tokens_to_remove` positions."""
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove must be 0 or negative, got {tokens_to_remove}")
-        self._real = self._real[:, : max(0, self.get_seq_length() + int(tokens_to_remove))]
-        for row, length in zip(self._rows, self._real.sum(1), strict=True):
-            self._pool.truncate(row, length)
+        self._keep(self._real[:, : max(0, self._positions + int(tokens_to_remove))])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._select(torch.arange(len(self._rows))[torch.as_tensor(indices).cpu()].tolist())
@@ -153,25 +168,55 @@ class PagedCache(Cache):  # type: ignore[misc]
             self._pool.free(row)
         self._rows, self._real = rows, self._real[indices]
 
-    def _start(self, real: HostArray) -> None:
+    def _keep(self, real: HostArray) -> None:
+        """`real` has the first few of each row's stored tokens."""
+        self._real = real
+        self._stored = {layer: min(count, self._positions) for layer, count in self._stored.items()}
+        for row, length in zip(self._rows, real.sum(1), strict=True):
+            self._pool.truncate(row, length)
+
+    def _follow(self, mask: Tensor, tokens: int) -> HostArray:
+        """Drops the stored tokens that `mask` now hides, and returns its part for the new ones."""
+        rows, seen = self._real.shape
+        if len(mask) != rows or mask.shape[1] < seen + tokens:
+            raise ValueError(
+                f"attention_mask must have shape {(rows, seen + tokens)}, for the cached tokens "
+                f"and the new ones, got {tuple(mask.shape)}"
+            )
+        given: HostArray = mask.bool().cpu().numpy()
+        earlier = given[:, :seen]
+        if not np.array_equal(earlier, self._real):
+            kept = self._real & (self._real.cumsum(1) <= earlier.sum(1, keepdims=True))
+            if not np.array_equal(earlier, kept):
+                raise ValueError(
+                    "attention_mask differs from the one that the cached tokens were stored with. "
+                    "A PagedCache can drop a row's last tokens, but no others, and has no padding"
+                )
+            self._keep(kept)
+        return given[:, seen : seen + tokens]
+
+    def _start(self, batch: int, tokens: int, mask: Tensor | None) -> None:
         """Makes room for the real ones among a step's tokens. If it raises, no row has grown."""
-        self._check_batch(len(real))
-        if not self.get_seq_length():
+        self._check_batch(batch)
+        if not self._positions:
             self.reset()
-            self._rows, self._real = [object() for _ in real], real[:, :0]
+            self._rows, self._real = [object() for _ in range(batch)], np.empty((batch, 0), bool)
             for row in self._rows:
                 self._pool.add(row)
-        if len(real) != len(self._rows):
+        if batch != len(self._rows):
             raise ValueError(
-                f"the batch has {len(real)} rows, but the cache holds {len(self._rows)}: "
+                f"the batch has {batch} rows, but the cache holds {len(self._rows)}: "
                 "reset() it for another batch"
             )
+        if (whole := min(self._stored.values(), default=0)) < self._positions:
+            raise _unfinished(whole)
+        real = np.ones((batch, tokens), bool) if mask is None else self._follow(mask, tokens)
         counts = real.sum(1)
         self._grow(counts.tolist())
         self._real = np.concatenate((self._real, real), 1)
         lengths, table = self._pool.tables(self._rows)
         self._step = lengths * (counts > 0), table
-        if real.shape[1] == 1:
+        if tokens == 1:
             for attention in self._attentions.values():
                 attention.update(*self._step)
         else:
@@ -198,12 +243,13 @@ class PagedCache(Cache):  # type: ignore[misc]
                     sg.copy_slots(*pages, *slots)
 
     @contextmanager
-    def _started(self, real: HostArray) -> Iterator[None]:
-        """Starts a step, which every forward pass in the `with` block then does."""
-        self._start(real)
+    def _started(self, batch: int, mask: Tensor | None) -> Iterator[None]:
+        """Starts a one-token step, which every forward pass in the `with` block then does."""
+        self._start(batch, 1, mask)
         self._replaying = True
         try:
             yield
+            self._stored = dict.fromkeys(self._stored, self._positions)
         finally:
             self._replaying = False
 
@@ -215,8 +261,9 @@ class PagedCache(Cache):  # type: ignore[misc]
         if layer == 0 and not self._replaying:
             if q.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a step on a PagedCache is recorded by its replaying(model)")
-            unpadded = np.ones(q.shape[:2], bool)
-            self._start(unpadded if mask.real is None else mask.real.cpu().numpy())
+            self._start(q.shape[0], q.shape[1], mask.given)
+        if self._stored.setdefault(layer, 0) < self._positions - q.shape[1]:
+            raise _unfinished(self._stored[layer])  # the first pass never came this far
         if layer not in self._pages:
             size = self._pool.pages, self._pool.page_size
             self._pages[layer] = k.new_empty(size + k.shape[2:]), v.new_empty(size + v.shape[2:])
@@ -224,12 +271,19 @@ class PagedCache(Cache):  # type: ignore[misc]
         if q.shape[1] == 1:
             attention = self._attention_for(q, v, scores.pop("window"))
             out: Tensor = attention(q, *pages, new_k=k, new_v=v, **scores)
-            return out
+        else:
+            out = self._prefill(q, k, v, pages, scores)
+        self._stored[layer] = self._positions
+        return out
+
+    def _prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, pages: tuple[Tensor, Tensor], scores: dict[str, Any]
+    ) -> Tensor:
         lengths, table = self._step
         step, (batch, tokens) = (table, lengths, self._starts), q.shape[:2]
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         if len(self._places) == len(q):
-            out = sg.prefill(q, *pages, *step, new_k=k, new_v=v, **scores)
+            out: Tensor = sg.prefill(q, *pages, *step, new_k=k, new_v=v, **scores)
         else:
             real = self._places = self._places.to(q.device)
             out = q.new_zeros((*q.shape[:2], v.shape[2]))

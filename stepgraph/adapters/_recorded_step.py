@@ -2,12 +2,12 @@
 
 import functools
 import itertools
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +16,10 @@ import stepgraph as sg
 _CACHE_NAMES = "past_key_values", "cache"  # later releases take the second
 _UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "return_dict"}
 _EXTRA_OUTPUTS = "output_hidden_states", "output_attentions", "output_router_logits"
+
+
+class ReadsLength(Exception):
+    """The forward pass asks the host for the cache's length, which a recording would freeze."""
 
 
 def _weights(model: Any) -> list[Tensor]:
@@ -36,6 +40,7 @@ class RecordedStep:
             inputs = torch.zeros((2, rows, 1), dtype=torch.long, device=model.device)
             self._tokens, self._positions = inputs[0], inputs[1]
         self._result: dict[str, Any] = {}  # the recorded pass's logits, and its output's form
+        self._recordable = True
 
     def fits(self, model: Any) -> bool:
         """A recording sees new values of the weights, but not weights that have moved."""
@@ -52,9 +57,18 @@ class RecordedStep:
             given = dict(keywords)
             tokens = arguments[0] if len(arguments) == 1 else given.pop("input_ids", None)
             name = next((each for each in _CACHE_NAMES if given.get(each) is cache), None)
-            if name is None or len(arguments) > 1 or not _is_plain_step(model, tokens, given, name):
-                return forward(*arguments, **keywords)
-            return self._step(forward, cache, name, tokens, given)
+            if self._recordable and name and _is_plain_step(model, tokens, given, name):
+                try:
+                    return self._step(forward, cache, name, tokens, given)
+                except ReadsLength:
+                    self._recordable = False
+                    cache.crop(-1)
+                    warnings.warn(
+                        f"{type(model).__name__} is not replayed, because its forward pass reads "
+                        "the cache's length on the host",
+                        stacklevel=2,
+                    )
+            return forward(*arguments, **keywords)
 
         model.forward = replacement
         try:
@@ -69,13 +83,8 @@ class RecordedStep:
         self, forward: Any, cache: Any, name: str, tokens: Tensor, given: dict[str, Any]
     ) -> Any:
         rows, seen = len(tokens), cache.get_seq_length()
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
-        if mask is not None and mask.shape != (rows, seen + 1):
-            raise ValueError(
-                f"attention_mask must have shape {(rows, seen + 1)}, got {tuple(mask.shape)}"
-            )
-        real = np.ones((rows, 1), bool) if mask is None else mask[:, -1:].bool().cpu().numpy()
-        with cache._started(real):
+        positions = given.get("position_ids")
+        with cache._started(rows, given.get("attention_mask")):
             self._tokens[:rows] = tokens
             self._positions[:rows] = seen if positions is None else positions
             if self.graph is None:
@@ -110,6 +119,9 @@ def _is_plain_step(model: Any, tokens: Any, given: dict[str, Any], cache_name: s
         return False
     kept, mask = given.get("logits_to_keep", 0), given.get("attention_mask")
     if not isinstance(kept, int) or not (mask is None or getattr(mask, "ndim", 0) == 2):
+        return False
+    # After an image, a token's position has several axes, and is not its place in the row.
+    if getattr(model.base_model, "rope_deltas", None) is not None:
         return False
     others = [value for name, value in given.items() if name not in {*_UNDERSTOOD, cache_name}]
     others += [getattr(model.config, name, None) for name in _EXTRA_OUTPUTS]

@@ -12,12 +12,6 @@ from stepgraph.adapters._kv_cache import KV_CACHE
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
-def _check_axes(form: str, **arrays: Tensor) -> None:
-    for name, array in arrays.items():
-        if array.ndim != form.count(",") + 1:
-            raise ValueError(f"{name} must have shape [{form}], got {tuple(array.shape)}")
-
-
 def _check_dropout(dropout_p: float) -> None:
     if dropout_p:
         raise ValueError(f"dropout_p must be 0, since there is no dropout, got {dropout_p}")
@@ -82,7 +76,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over [batch, tokens, heads, dim], with gradients. It is always deterministic."""
-    _check_axes("batch, tokens, heads, dim", q=q, k=k, v=v)
+    _ops.check_axes("batch, tokens, heads, dim", q=q, k=k, v=v)
     _check_dropout(dropout_p)
     causal = _is_causal(causal, window_size, q.shape[1])
     scores = _scores(q, softmax_scale, window_size, softcap, alibi_slopes)
@@ -110,8 +104,10 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention over rows laid end to end, with gradients. With a table, `k` and `v` are pages."""
-    _check_axes("tokens, heads, dim", q=q)
-    _check_axes(f"{'tokens' if block_table is None else 'pages, page_size'}, heads, dim", k=k, v=v)
+    _ops.check_axes("tokens, heads, dim", q=q)
+    _ops.check_axes(
+        f"{'tokens' if block_table is None else 'pages, page_size'}, heads, dim", k=k, v=v
+    )
     if cu_seqlens_q.ndim != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise ValueError(
             "cu_seqlens_q and cu_seqlens_k must both have shape [batch + 1], got "
@@ -198,11 +194,11 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Stores `k` and `v` after the first `cache_seqlens` tokens of each row, and attends."""
-    _check_axes("batch, tokens, heads, dim", q=q)
-    _check_axes("rows or pages, tokens, heads, dim", k_cache=k_cache, v_cache=v_cache)
+    _ops.check_axes("batch, tokens, heads, dim", q=q)
+    _ops.check_axes("rows or pages, tokens, heads, dim", k_cache=k_cache, v_cache=v_cache)
     (batch, tokens), room = q.shape[:2], k_cache.shape[1]
     if block_table is not None:
-        _check_axes("batch, columns", block_table=block_table)
+        _ops.check_axes("batch, columns", block_table=block_table)
         if cache_batch_idx is not None or cache_leftpad is not None:
             raise ValueError("cache_batch_idx and cache_leftpad cannot go with block_table")
         room = room * block_table.shape[1]
@@ -230,7 +226,7 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None or rotary_sin is not None:
         _check_rotary(rotary_cos, rotary_sin, k, room)
     if k is not None and v is not None:
-        _check_axes("batch, tokens, heads, dim", k=k, v=v)
+        _ops.check_axes("batch, tokens, heads, dim", k=k, v=v)
         count = k.shape[1]
         if rotary_cos is not None and rotary_sin is not None:
             # With no mask of any kind, all of a row's queries stand at its first new position.

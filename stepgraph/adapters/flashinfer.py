@@ -44,6 +44,8 @@ def _rows(indptr: Tensor, indices: Tensor, last_page_len: Tensor, size: int) -> 
             "indptr, indices and last_page_len must have shapes [batch + 1], [pages] and [batch], "
             f"got {shapes}"
         )
+    if any(each.is_floating_point() for each in (indptr, indices, last_page_len)):
+        raise TypeError("indptr, indices and last_page_len must be tensors of integers")
     starts, last = indptr.cpu().numpy().astype(np.int64), last_page_len.cpu().numpy()
     check_range(starts, "indptr", len(indices), "the length of indices")
     check_range(last, "last_page_len", size, "page_size")
@@ -142,8 +144,9 @@ class BatchDecodeWithPagedKVCacheWrapper:
                 'pos_encoding_mode must be "NONE" or "ALIBI": rotate queries and keys beforehand. '
                 f"Got {pos_encoding_mode!r}"
             )
-        alibi, capped = pos_encoding_mode == "ALIBI", bool(logits_soft_cap)
-        if alibi and capped:  # FlashInfer caps after the bias, and we before
+        alibi = pos_encoding_mode == "ALIBI"
+        soft_cap = None if logits_soft_cap is None or logits_soft_cap <= 0 else logits_soft_cap
+        if alibi and soft_cap:  # FlashInfer caps after the bias, and we before
             raise ValueError('logits_soft_cap cannot go with pos_encoding_mode="ALIBI"')
         if window_right or (is_causal is False and q_len_per_req > 1):
             raise ValueError("window_right and is_causal must leave a row's queries causal")
@@ -182,7 +185,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
         if alibi and (self._slopes is None or len(self._slopes) != num_qo_heads):
             self._slopes = _alibi_slopes(num_qo_heads, self._workspace.device)
         self._scale = head_dim**-0.5 if sm_scale is None else sm_scale
-        self._soft_cap, self._alibi = logits_soft_cap or None, alibi
+        self._soft_cap, self._alibi = soft_cap, alibi
         self._window_left, self._batch = window_left, len(lengths)
 
     def _check_buffers(self, indptr: Tensor, indices: Tensor, last_page_len: Tensor) -> None:

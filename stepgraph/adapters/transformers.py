@@ -94,11 +94,13 @@ def _attention(
     q = query.transpose(1, 2)
     paged = isinstance(key, NewTokens)
     k, v = (x.transpose(1, 2) for x in (key.tokens if paged else (key, value)))
-    if mask.real is not None and mask.real.shape != k.shape[:2]:
+    if mask.keys is not None and mask.keys != k.shape[1]:
         raise ValueError(
-            f"attention_mask covers {tuple(mask.real.shape)} rows and keys, but the layer has "
-            f"{tuple(k.shape[:2])}"
+            f"attention_mask covers {mask.keys} keys, but the layer has {k.shape[1]}: a model that "
+            "adds keys of its own needs another attn_implementation"
         )
+    if mask.real is not None and len(mask.real) != len(k):
+        raise ValueError(f"attention_mask has {len(mask.real)} rows, but the batch has {len(k)}")
     if torch.is_autocast_enabled(q.device.type):  # rotary embedding has promoted some to float32
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     inputs = (q, k, v, sinks) if torch.is_grad_enabled() else ()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from stepgraph.adapters import _ops, pytorch
 from stepgraph.adapters._decode import decode
+from stepgraph.runtime.memory import ceil_div
 
 __all__ = [
     "paged_attention_v1",
@@ -13,6 +14,8 @@ __all__ = [
     "reshape_and_cache",
     "reshape_and_cache_flash",
 ]
+
+_CLASSIC = "blocks, kv_heads, head_size / x, block_size, x"
 
 _DECODE_INTO = _ops.Operator(
     "decode_into",
@@ -36,14 +39,6 @@ def _fp8(kv_cache_dtype: str, cache: Tensor, k_scale: Any, v_scale: Any) -> dict
     if cache.element_size() == 1:
         raise ValueError(f'kv_cache_dtype must be "fp8" for a cache of {cache.dtype}')
     return {"k_scale": None, "v_scale": None, "kv_dtype": None}
-
-
-def _check_classic(key_cache: Tensor) -> None:
-    if key_cache.ndim != 5:
-        raise ValueError(
-            "key_cache must have shape [blocks, kv_heads, head_size / x, block_size, x], "
-            f"got {tuple(key_cache.shape)}"
-        )
 
 
 def paged_attention_v1(
@@ -73,11 +68,11 @@ def paged_attention_v1(
             "blocksparse_vert_stride must be 0 or 1, since there is no block-sparse attention, "
             f"got {blocksparse_vert_stride}"
         )
-    _check_classic(key_cache)
+    _ops.check_axes(_CLASSIC, key_cache=key_cache)
     for name, given, axis in ("num_kv_heads", num_kv_heads, 1), ("block_size", block_size, 3):
         if given != key_cache.shape[axis]:
             raise ValueError(f"{name} is {given}, but key_cache has {key_cache.shape[axis]}")
-    rows, columns = query.shape[0], max(1, -(-max_seq_len // block_size))
+    rows, columns = query.shape[0], max(1, ceil_div(max_seq_len, block_size))
     step = block_tables[:rows, :columns], seq_lens[:rows]
     fp8 = _ops.fp8_arguments(key_cache, **_fp8(kv_cache_dtype, key_cache, k_scale, v_scale))
     _DECODE_INTO(out, query, key_cache, value_cache, *step, scale, alibi_slopes, *fp8)
@@ -116,7 +111,7 @@ def reshape_and_cache(
     v_scale: Tensor | float,
 ) -> None:
     """Stores tokens in the layout that `paged_attention_v1` reads. A negative slot is skipped."""
-    _check_classic(key_cache)
+    _ops.check_axes(_CLASSIC, key_cache=key_cache)
     fp8 = _fp8(kv_cache_dtype, key_cache, k_scale, v_scale)
     _store(key, value, (key_cache, value_cache), slot_mapping, fp8)
 
@@ -132,10 +127,6 @@ def reshape_and_cache_flash(
     v_scale: Tensor | float,
 ) -> None:
     """The same for caches of [blocks, block_size, kv_heads, head_size], with any strides."""
-    if key_cache.ndim != 4:
-        raise ValueError(
-            "key_cache must have shape [blocks, block_size, kv_heads, head_size], "
-            f"got {tuple(key_cache.shape)}"
-        )
+    _ops.check_axes("blocks, block_size, kv_heads, head_size", key_cache=key_cache)
     fp8 = _fp8(kv_cache_dtype, key_cache, k_scale, v_scale)
     _store(key, value, (key_cache, value_cache), slot_mapping, fp8)
