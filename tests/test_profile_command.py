@@ -143,6 +143,15 @@ def test_a_script_cannot_swallow_an_interrupt_of_the_profiler(tmp_path):
     assert command("profile", tmp_path / "script.py").status == 130
 
 
+def test_one_file_that_cannot_be_written_costs_no_other(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("script.py").write_text(RECORDS + "import os; os.mkdir('p.json')")
+    ran = command("profile", "--json", "p.json", "--html", "p.html", "script.py")
+    assert (ran.status, ran.err) == (2, "stepgraph: p.json: Is a directory\n")
+    assert "The slowest 1 of 1 nodes" in ran.out
+    assert "script.py" in Path("p.html").read_text()
+
+
 def test_files_are_written_though_the_table_cannot_be(tmp_path):
     (tmp_path / "\xe9.py").write_text(RECORDS)
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii")

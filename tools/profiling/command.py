@@ -78,15 +78,18 @@ def _shower(top: int, html: Path | None, json: Path | None, trace: Path | None) 
 
     def show(found: Profile) -> None:
         lines = [render_table(found, top)]
-        # The others can be made again from the JSON, and printing fails on a closed pipe.
+        errors = []
         files = (json, found.save_json), (html, found.save_html), (trace, found.save_trace)
-        try:
-            for path, save in files:
+        for path, save in files:  # before the table, since printing fails on a closed pipe
+            try:
                 if path is not None:
                     save(folder / path)
                     lines.append(f"Wrote {path}")
-        finally:
-            print(*lines, sep="\n", file=terminal, flush=True)
+            except OSError as error:
+                errors.append(OSError(error.errno, error.strerror, path))
+        print(*lines, sep="\n", file=terminal, flush=True)
+        if errors:
+            raise errors[0]
 
     return show
 
