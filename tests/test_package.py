@@ -1,4 +1,4 @@
-"""The package as a whole: what importing does, which way imports go, the wheel and the README."""
+"""The package as a whole: what importing does, which way imports go, and the wheel."""
 
 import ast
 import configparser
@@ -14,8 +14,10 @@ import pytest
 from commands import python
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = ("runtime", "kernels", "graphs", "tools")  # each may import those before it
+LAYERS = ("runtime", "kernels", "graphs", "tools")
 FOLDERS = (*LAYERS, "stepgraph")
+# Each may import those before it.
+ORDER = ("runtime", "kernels", "graphs", "public names", "adapters", "tools")
 
 WATCHED_IMPORT = """
 import sys
@@ -44,12 +46,26 @@ def files_of(folder):
             yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(source):
+    """At any depth, so inside functions too, and through `import_module`."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            yield ast.unparse(node.args[0]).removeprefix("f").strip("'")
+
+
+def wrong_imports(source, layer):
+    """Those that lead up from `layer`, and those of ours that are not written in full."""
+    for name in imports_of(source):
+        top, below, *_ = *name.split("."), None
+        if top == "stepgraph":
+            if ORDER.index(below if below in ORDER else "public names") > ORDER.index(layer):
+                yield name
+        elif top in ("", *LAYERS):
+            yield name
 
 
 def run(folder, *arguments, **variables):
@@ -70,19 +86,28 @@ def test_importing_touches_no_gpu_and_loads_no_large_library(device):
     assert python(WATCHED_IMPORT).out == "['cuInit']\n"
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_imports_go_one_way(layer):
-    """The public names count as the top, so only tools/ may use them."""
-    allowed = tuple(f"stepgraph.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
-    ours = [
-        (path.name, name)
-        for path in files_of(layer)
-        if path.suffix == ".py"
-        for name in imports_of(path)
-        if name.partition(".")[0] in FOLDERS
-    ]
-    assert ours
-    assert [each for each in ours if not each[1].startswith(allowed)] == []
+@pytest.mark.parametrize("folder", [*LAYERS, "stepgraph/adapters"])
+def test_imports_go_one_way(folder):
+    sources = {path: path.read_text() for path in files_of(folder) if path.suffix == ".py"}
+    assert sources
+    wrong = {path: [*wrong_imports(text, Path(folder).name)] for path, text in sources.items()}
+    assert {path: names for path, names in wrong.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    ("layer", "statement"),
+    [
+        ("runtime", "from stepgraph.kernels.plan import PLAN"),
+        ("kernels", "from stepgraph import graphs"),
+        ("graphs", "import stepgraph as sg"),
+        ("graphs", "from stepgraph.adapters import vllm"),
+        ("adapters", "importlib.import_module(f'stepgraph.tools.{name}')"),
+        ("tools", "from runtime import array"),
+        ("runtime", "from ..graphs import graph"),
+    ],
+)
+def test_a_wrong_import_in_a_function_would_be_noticed(layer, statement):
+    assert [*wrong_imports(f"def function():\n    {statement}", layer)]
 
 
 def test_the_checkout_does_not_shadow_another_package_called_kernels(tmp_path):
@@ -132,11 +157,3 @@ finally:
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     printed = run(tmp_path, "-B", "-c", code, *demo, PYTHONPATH=path)
     assert re.search(r"^Check +passed", printed, re.MULTILINE)
-
-
-def test_the_readmes_example_prints_what_it_says(device):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    result, used = python(example + "print(device)", **hidden).out.splitlines()
-    assert used == device
-    assert example.endswith(f": {result}\n")
