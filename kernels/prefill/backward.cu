@@ -39,6 +39,11 @@ struct BackwardShared {
   Gates<C::kHeldStages> held_gates;
   Gates<C::kStages> streamed_gates;
   int mailbox[2];
+
+  void init_gates() {
+    held_gates.init(C::kConsumers);
+    streamed_gates.init(C::kConsumers);
+  }
 };
 
 template <class C>
@@ -220,13 +225,7 @@ void consume(const BackwardArguments& args, BackwardShared<C>& shared) {
 template <class Config>
 __global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
     gradients(const __grid_constant__ BackwardArguments args) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<BackwardShared<Config>*>(memory);
-  static_assert(sizeof(shared) <= Config::kSharedBytes);
-  if (threadIdx.x == 0) {
-    shared.held_gates.init(Config::kConsumers);
-    shared.streamed_gates.init(Config::kConsumers);
-  }
+  auto& shared = open_shared<Config, BackwardShared<Config>>();
   divide_block<Config>([&] { produce(args, shared); }, [&] { consume(args, shared); });
 }
 

@@ -17,6 +17,12 @@ struct ForwardShared {
   Gates<C::kHeldStages> query_gates;
   Gates<C::kStages> key_gates, value_gates;
   int mailbox[2];
+
+  void init_gates() {
+    query_gates.init(C::kConsumers);
+    key_gates.init(C::kConsumers);
+    value_gates.init(C::kConsumers);
+  }
 };
 
 template <class C>
@@ -212,14 +218,7 @@ void consume(const ForwardArguments& args, ForwardShared<C>& shared) {
 template <class Config>
 __global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
     prefill(const __grid_constant__ ForwardArguments args) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<ForwardShared<Config>*>(memory);
-  static_assert(sizeof(shared) <= Config::kSharedBytes);
-  if (threadIdx.x == 0) {
-    shared.query_gates.init(Config::kConsumers);
-    shared.key_gates.init(Config::kConsumers);
-    shared.value_gates.init(Config::kConsumers);
-  }
+  auto& shared = open_shared<Config, ForwardShared<Config>>();
   divide_block<Config>([&] { produce(args.problem, shared); }, [&] { consume(args, shared); });
 }
 

@@ -123,6 +123,16 @@ class Turns {
 
 inline void sync_producer() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 
+// The block's shared memory. Its gates can be used once `divide_block` has begun.
+template <class Config, class Shared>
+Shared& open_shared() {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  static_assert(sizeof(Shared) <= Config::kSharedBytes);
+  if (threadIdx.x == 0) shared.init_gates();
+  return shared;
+}
+
 // On Hopper the producer hands most of its registers to two consumers.
 template <class Config, class Produce, class Consume>
 void divide_block(Produce produce, Consume consume) {
