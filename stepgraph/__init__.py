@@ -38,6 +38,9 @@ else:
             raise AttributeError(f"module 'stepgraph' has no attribute {name!r}")
         return getattr(importlib.import_module(f"stepgraph.tools.profiling.{module}"), name)
 
+    def __dir__():
+        return [*__all__, "__version__"]
+
 
 __version__ = "0.1.0"
 

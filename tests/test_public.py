@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import stepgraph as sg
 from stepgraph.tools.cli import app
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -118,6 +119,10 @@ def test_the_interface_is_the_stored_one(part):
     if "adapters" in part:
         pytest.importorskip("transformers" if part.endswith("transformers") else "torch")
     assert describe(part) == stored(part)
+
+
+def test_completion_offers_the_public_names_alone():
+    assert set(dir(sg)) == {*sg.__all__, "__version__"}
 
 
 def test_no_public_module_has_gone():
