@@ -65,12 +65,22 @@ inline int cut(const Dealing& rules, const PlacedRow& placed, int part, long lon
   return group;
 }
 
+// In shared memory.
+template <class Config>
+struct Desk {
+  PlacedRow placed[Config::kThreads];
+  int first[Config::kMostGroups];  // of each group's segments
+  int stop[Config::kMostGroups];
+  int slots;
+  int tasks;
+};
+
 // It writes the plan only once the previous kernel has ended, so it may begin beside the plan's
 // readers. `row_at` must give an empty row from `rows` on.
-template <int kThreads, int kMostGroups, class RowAt>
-void deal(const Plan& plan, const Dealing& rules, int rows, RowAt row_at) {
-  __shared__ PlacedRow placed[kThreads];
-  __shared__ int first[kMostGroups], stop[kMostGroups], slots, tasks;
+template <class Config, class RowAt>
+void deal(Desk<Config>& desk, const Plan& plan, const Dealing& rules, int rows, RowAt row_at) {
+  constexpr int kThreads = Config::kThreads;
+  auto& [placed, first, stop, slots, tasks] = desk;
   const int thread = threadIdx.x;
 
   // The lengths may be in host memory, so the usual batch reads them only once.

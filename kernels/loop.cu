@@ -1,5 +1,6 @@
-// Steers a loop on the GPU. One block runs before the first step and after each one: it advances
-// the lengths, decides whether another step runs, plans that step, and tells the host.
+// Steers a loop on the GPU, before the first step and after each one. Grid: 2 blocks. Block 0
+// advances the lengths, decides whether another step runs, plans that step, and tells the host.
+// Block 1 fetches the host's cancellation, since block 0's loads would queue behind that one.
 //
 // It plans while the step's last kernel is still running, on the guess that the step leaves the
 // lengths alone, and plans again if the guess was wrong. A thread owns every kThreads-th row.
@@ -47,7 +48,8 @@ struct LoopArguments {
   const char* stop;
   long long* status;           // host memory: run number << 35 | reason << 32 | steps
   const long long* cancelled;  // host memory: runs up to this number are cancelled
-  long long condition;         // of the WHILE node
+  long long* fetched;          // a recent copy of `cancelled`
+  long long condition;         // of the WHILE node, or 0 if the host runs the steps
   int stop_bytes;
   int rows;
   int advance;
@@ -90,22 +92,25 @@ bool out_of_pages(const LoopArguments& args, LengthOf length_of) {
   return full;
 }
 
-inline int planned_length(const LoopArguments& args, int row, int advance) {
-  const int length = row < args.rows ? args.planned[row] : 0;
+template <class Length>
+Length advanced(Length length, int advance) {
   return length > 0 ? length + advance : length;
 }
 
-template <class Config>
-void deal_all(const LoopArguments& args, int advance) {
+inline int planned_length(const LoopArguments& args, int row) {
+  return row < args.rows ? args.planned[row] : 0;
+}
+
+template <class Config, class LengthOf>
+void deal_all(Desk<Config>& desk, const LoopArguments& args, LengthOf length_of) {
 #pragma unroll 1
   for (int i = 0; i < args.planner_count; ++i) {
     const Planner& planner = args.planners[i];
+    const auto row_at = [&](int row) {
+      return visible_row(length_of(row), planner.query_tokens, planner.window);
+    };
     if (i) __syncthreads();
-    deal<Config::kThreads, Config::kMostGroups>(
-        planner.plan, planner.dealing, args.rows, [&](int row) {
-          return visible_row(planned_length(args, row, advance), planner.query_tokens,
-                             planner.window);
-        });
+    deal(desk, planner.plan, planner.dealing, args.rows, row_at);
   }
 }
 
@@ -136,59 +141,75 @@ __global__ void __launch_bounds__(Config::kThreads, 4)
     steer(const __grid_constant__ LoopArguments args) {
   constexpr int kThreads = Config::kThreads;
   constexpr unsigned kMissed = 1u << 31;
+  __shared__ Desk<Config> desk;
   __shared__ unsigned findings;  // kMissed, and a bit for each reason to end
   const bool starting = args.start.number, leader = threadIdx.x == 0;
   const bool guessing = args.planner_count && !starting;
 
-  // Trips over the bus overlap the step's last kernel, so progress is reported a step late.
+  const auto cancelled = [&] { return *static_cast<const volatile long long*>(args.cancelled); };
+  if (blockIdx.x) {
+    if (leader) *static_cast<volatile long long*>(args.fetched) = cancelled();
+    return;
+  }
+
+  // The trip over the bus overlaps the step's last kernel, so progress is reported a step late.
   Run run = args.start;
-  long long cancelled = 0;
   if (leader) {
     findings = 0;
     if (!starting) run = *args.run;
     report(args, run);
-    cancelled = *static_cast<const volatile long long*>(args.cancelled);
+    run.steps += !starting;
+    *args.run = run;
   }
   __syncthreads();
-  const auto guess = [&](int row) { return planned_length(args, row, args.advance); };
+  // From the wait on, every load delays the next step, so a thread keeps its first row at hand.
+  const int own_planned = guessing ? planned_length(args, threadIdx.x) : 0;
+  const auto planned = [&](int row) {
+    return row == threadIdx.x ? own_planned : planned_length(args, row);
+  };
+  const auto guess = [&](int row) { return advanced(planned(row), args.advance); };
   bool full = guessing && out_of_pages<kThreads>(args, guess), missed = !guessing;
-  if (guessing) deal_all<Config>(args, args.advance);
+  if (guessing) deal_all(desk, args, guess);
   wait_for_previous();
 
-  const auto actual = [&](int row) { return max(load_index(args.lengths, row), -1ll); };
+  long long last_cancelled = 0;
+  if (leader) {
+    last_cancelled = starting ? cancelled() : *static_cast<volatile long long*>(args.fetched);
+  }
   const bool stop = threadIdx.x < args.stop_bytes && args.stop[threadIdx.x];
+  const auto actual = [&](int row) { return max(load_index(args.lengths, row), -1ll); };
   for (int row = threadIdx.x; !starting && row < args.rows; row += kThreads) {
-    const int guessed = guessing ? guess(row) : 0;
-    long long length = actual(row);
-    if (length > 0) store_index(args.lengths, row, length += args.advance);
-    missed |= length != guessed;
+    const long long length = advanced(actual(row), args.advance);
+    if (length > 0) store_index(args.lengths, row, length);
+    if (guessing) missed |= length != guess(row);
   }
   if (missed) full = out_of_pages<kThreads>(args, actual);
   unsigned found = stop << kStopped | full << kOutOfPages | missed * kMissed;
   if (leader) {
-    run.steps += !starting;
-    found |= (run.steps >= run.limit) << kRanAllSteps | (run.number <= cancelled) << kCancelled;
+    found |= (run.steps >= run.limit) << kRanAllSteps;
+    found |= (run.number <= last_cancelled) << kCancelled;
   }
   if (found) atomicOr(&findings, found);
   __syncthreads();
   found = findings;
   run.reason = __ffs((found & ~kMissed) >> kStopped);
-  if (leader) {
-    *args.run = run;
-    if (run.reason != kRunning) report(args, run);
-    cudaGraphSetConditional(args.condition, run.reason == kRunning);
+  const bool running = run.reason == kRunning;
+  if (leader && (starting || !running)) {  // else the condition stays as it is
+    args.run->reason = run.reason;
+    report(args, run);
+    if (args.condition) cudaGraphSetConditional(args.condition, running);
   }
 
   if (!args.planner_count) return;
-  for (int row = threadIdx.x; run.reason == kRunning && row < args.rows; row += kThreads) {
-    const int before = args.planned[row], length = actual(row);
+  for (int row = threadIdx.x; running && row < args.rows; row += kThreads) {
+    const int before = planned(row), length = missed ? actual(row) : guess(row);
     args.planned[row] = length;
     for (int i = 0; guessing && length != before && i < args.planner_count; ++i) {
       note_pages(args.planners[i], row, before, length);
     }
   }
   // A run that has ended leaves the plan of its last step.
-  if (guessing && found) deal_all<Config>(args, 0);
+  if (guessing && found) deal_all(desk, args, [&](int row) { return planned_length(args, row); });
 }
 
 }  // namespace stepgraph

@@ -90,7 +90,7 @@ class Steering:
         may_plan: bool,
     ) -> None:
         rows = 0 if lengths is None else lengths.size
-        run, planned = Buffer(device, ctypes.sizeof(Run)), Buffer(device, 4 * rows)
+        run, fetched, planned = (Buffer(device, n) for n in (ctypes.sizeof(Run), 8, 4 * rows))
         ours = states if may_plan and len(states) <= _MOST_PLANNERS else []
 
         def launch() -> Launch:
@@ -101,6 +101,7 @@ class Steering:
                 stop=None if stop is None else stop.pointer,
                 status=mailbox.status,
                 cancelled=mailbox.cancelled,
+                fetched=fetched.pointer,
                 stop_bytes=0 if stop is None else stop.nbytes,
                 rows=rows,
                 advance=advance,
@@ -109,8 +110,8 @@ class Steering:
                 planners=tuple(map(_planner, ours)),
                 rooms=tuple(map(_room, states)),
             )
-            keep = run, planned, mailbox, lengths, stop, *states
-            return Launch(STEER, device, (1, 1), PLAN_THREADS, args, keep, programmatic=True)
+            keep = run, fetched, planned, mailbox, lengths, stop, *states
+            return Launch(STEER, device, (2, 1), PLAN_THREADS, args, keep, programmatic=True)
 
         self.start, self.after = launch(), launch()
         self.first_plans = [] if lengths is None else [state.launch(lengths) for state in ours]

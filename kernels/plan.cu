@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(Config::kThreads, 2)
     plan(const __grid_constant__ PlanArguments args) {
   if (args.skip && *args.skip) return;
   if (blockIdx.x) return prepare_rows<Config::kThreads>(args);
-  deal<Config::kThreads, Config::kMostGroups>(args.plan, args.dealing, args.rows,
-                                              [&](int row) { return read_row(args, row); });
+  __shared__ Desk<Config> desk;
+  deal(desk, args.plan, args.dealing, args.rows, [&](int row) { return read_row(args, row); });
 }
 
 }  // namespace stepgraph

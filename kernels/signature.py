@@ -49,7 +49,7 @@ class Parameter:
         return -largest, largest
 
     @cached_property
-    def _as_it_is(self) -> tuple[type | None, float, float]:
+    def _as_it_is(self) -> tuple[Any, float, float]:
         """The type and range of the values that need no more checks, for replays' sake."""
         if self.kind == "b" or self._as_bits:
             return None, 0, 0

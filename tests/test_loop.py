@@ -11,9 +11,10 @@ from problems import NARROW, Problem, assert_same_bits, host, put, raises_naming
 from user_kernels import add, count, floats, late_store, rewrite, values
 
 import stepgraph as sg
-from stepgraph.kernels.loop import STEER
+from stepgraph.kernels.loop import STEER, Run
 from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.streams import Event
+from stepgraph.tools.bench.timing import enqueue
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90a", "sm_120"])
@@ -77,6 +78,27 @@ def test_looped_steps_give_the_bits_of_replays(device):
     looped.assert_same(replayed)
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitize
+def test_the_steering_kernel_without_a_while_node():
+    """racecheck crashes on a conditional node, so here the host launches each step."""
+    room, windows, lengths = [48, 16, 700], (None, 8), [44, 0, 600]
+    looped, replayed = Decoder("cuda", room, windows), Decoder("cuda", room, windows)
+    loop = looped.loop(lengths)
+    program, steering = loop._program, loop._program.steering
+    steering.start.arguments.start = Run(number=1, limit=9)
+    steering.start.arguments.condition = steering.after.arguments.condition = 0
+    for launch in program.before:
+        enqueue(launch)
+    for _ in range(5):
+        looped.graph.replay()
+        enqueue(steering.after)
+    sg.synchronize()
+    assert loop._mailbox.read(1) == (5, "pages")
+    replayed.replay(lengths, 5)
+    looped.assert_same(replayed)
+
+
 @pytest.mark.parametrize("windows", [(None, 8), (None, 8, 20, 30, 40)], ids=["few", "many"])
 @pytest.mark.parametrize("update", [False, True], ids=["planned", "recorded-update"])
 def test_each_kind_of_layer_is_planned(device, update, windows):
@@ -89,13 +111,15 @@ def test_each_kind_of_layer_is_planned(device, update, windows):
     looped.assert_same(replayed)
 
 
+@pytest.mark.sanitize
+@pytest.mark.conditional
 @pytest.mark.parametrize("options", [{}, {"partition_tokens": 48}], ids=["balanced", "partitioned"])
 @pytest.mark.parametrize("first", [True, False], ids=["before-attention", "after-attention"])
 def test_the_steps_own_kernels_may_change_the_lengths(device, first, options):
     """In turn: nothing, a row retires, returns, shrinks, leaps, nothing twice, and runs out."""
     changes = [{}, {0: 0}, {0: 40, 1: 7}, {-1: 100}, {-1: 650, 0: 41}, {}, {}, {-1: 704}]
     rows = 300 if device == "cuda" else 4  # more than the steering kernel has threads
-    room, lengths = np.array([64] * (rows - 1) + [704]), np.arange(rows, dtype=np.int32) % 50 + 14
+    room, lengths = np.array([64] * (rows - 1) + [704]), np.arange(rows, dtype=np.int32) % 40 + 14
     lengths[1], lengths[-1] = 0, 600
     script = np.ones((len(changes), rows), np.int32)
     for line, change in zip(script, changes, strict=True):
