@@ -1,7 +1,9 @@
 """Devices, optional libraries, and what happens to GPU tests where there is no GPU."""
 
 import os
+import re
 from dataclasses import replace
+from pathlib import Path
 
 # The reference's products are small, and parallel workers would each start a thread per core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -23,6 +25,32 @@ def pytest_addoption(parser):
         choices=["sm_80", "sm_86", "sm_89"],
         help="run the GPU tests with an older GPU's kernels, grids and edges",
     )
+    parser.addoption(
+        "--every-kernel", action="store_true", help="fail if some kernel was never launched"
+    )
+
+
+class KernelTally:
+    """A plugin that fails the run unless it launched each kernel of kernels/ and runtime/."""
+
+    def __init__(self):
+        root = Path(__file__).parents[1]
+        files = [*root.glob("kernels/**/*.cu"), *root.glob("runtime/*.cu")]
+        pattern = r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\("
+        self.missing = {name for file in files for name in re.findall(pattern, file.read_text())}
+        assert len(self.missing) >= len(files)
+        run = launch.Launch.run
+
+        def counted(each, stream):
+            self.missing.discard(each.template.name)
+            run(each, stream)
+
+        launch.Launch.run = counted
+
+    def pytest_sessionfinish(self, session):
+        if self.missing:
+            print(f"\nno test launched {', '.join(sorted(self.missing))}")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pose_as(architecture):
@@ -35,6 +63,9 @@ def pose_as(architecture):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "sanitize: quick GPU tests to run under compute-sanitizer")
+    config.addinivalue_line("markers", "conditional: has a WHILE node, on which racecheck crashes")
+    if config.getoption("--every-kernel"):
+        config.pluginmanager.register(KernelTally())
     if architecture := config.getoption("--pose-as"):
         pose_as(architecture)
 

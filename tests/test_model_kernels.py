@@ -1,4 +1,4 @@
-"""The product kernel and its endings against float64, and that every model kernel compiles."""
+"""The model's kernels against float64, and that each compiles."""
 
 import itertools
 
@@ -9,7 +9,13 @@ from test_kernels_compile import check_compiles
 import stepgraph as sg
 from stepgraph.kernels.model.ending import SQUARE_PARTS, Ending, Then
 from stepgraph.kernels.model.product import choose_tiling, product_launch, product_template
-from stepgraph.kernels.model.rows import SAMPLE, embed_template, finish_template
+from stepgraph.kernels.model.rows import (
+    SAMPLE,
+    embed_launch,
+    embed_template,
+    finish_launch,
+    finish_template,
+)
 from stepgraph.runtime.device import ARCHITECTURES
 from stepgraph.runtime.dtypes import BFLOAT16, FLOAT32
 from stepgraph.tools.bench.timing import enqueue
@@ -79,6 +85,53 @@ def test_product(device, then, dtype, rows, features, depth):
     if then is Then.ADD:
         np.testing.assert_allclose(residual.numpy(), r + sums, atol=1e-4)
         np.testing.assert_allclose(squares.numpy().sum(1), ((r + sums) ** 2).sum(1), rtol=1e-5)
+
+
+@pytest.mark.sanitize
+def test_embed(device):
+    rng, width = np.random.default_rng(0), 2600
+    table, gains = rng.standard_normal((9, width)).astype(BFLOAT16), rng.random(width, np.float32)
+    tokens, lengths = np.array([[8, 0, 3], [1, 77, 100_000]], np.int32)
+    frequencies = np.geomspace(1, 1e-4, HEAD_DIM // 2, dtype=np.float32)
+    out = sg.empty((3, width), BFLOAT16, device).fill(np.nan)
+    widths = {"residual": width, "squares": SQUARE_PARTS, "turns": HEAD_DIM}
+    others = {name: sg.empty((3, n), FLOAT32, device).fill(np.nan) for name, n in widths.items()}
+    ending = Ending(Then.ADD, out, vector=sg.asarray(gains, device), **others)
+
+    inputs = (sg.asarray(each, device) for each in (table, tokens, lengths, frequencies))
+    enqueue(embed_launch(*inputs, ending))
+
+    chosen = table[tokens].astype(np.float64)
+    np.testing.assert_array_equal(ending.residual.numpy(), chosen)
+    np.testing.assert_allclose(out.numpy().astype(np.float64), chosen * gains, rtol=2**-8 + 1e-5)
+    np.testing.assert_allclose(ending.squares.numpy().sum(1), (chosen**2).sum(1), rtol=1e-5)
+    angles = ((lengths[:, None] - 1).astype(np.float32) * frequencies).astype(np.float64)
+    turns = ending.turns.numpy().view(np.complex64)
+    np.testing.assert_allclose(turns, np.exp(1j * angles), atol=1e-6)
+
+
+@pytest.mark.sanitize
+def test_finish_norms_and_rotates_each_head(device):
+    rng, rows, features, rotated = np.random.default_rng(0), 3, 7 * HEAD_DIM, 5 * HEAD_DIM
+    shapes = (rows, features), features, rotated, (rows, HEAD_DIM)
+    sums, bias, gains, turns = arrays = [rng.standard_normal(x, np.float32) for x in shapes]
+    given = dict(zip(["sums", "vector", "head_gains", "turns"], arrays, strict=True))
+    given = {name: sg.asarray(each.copy(), device) for name, each in given.items()}
+    out = sg.empty((rows, features), BFLOAT16, device).fill(np.nan)
+
+    first = given.pop("sums")
+    enqueue(
+        finish_launch(first, Ending(Then.ROTATE, out, rotated=rotated, epsilon=EPSILON, **given))
+    )
+
+    values = sums.astype(np.float64) + bias
+    heads = values[:, :rotated].reshape(rows, -1, HEAD_DIM)
+    heads = heads / np.sqrt((heads**2).mean(-1, keepdims=True) + EPSILON)
+    values[:, :rotated] = heads.reshape(rows, -1) * gains
+    expected = expected_rotation(values, 0, turns, rotated)
+    np.testing.assert_allclose(
+        out.numpy().astype(np.float64), expected, rtol=2**-8 + 1e-5, atol=1e-4
+    )
 
 
 def product_for(architecture, dtype, then, rows, features):
