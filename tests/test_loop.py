@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
-from problems import NARROW, Problem, assert_same_bits, host, put, raises_naming
+from problems import NARROW, Problem, assert_same_bits, host, normal, put, raises_naming
 from user_kernels import add, count, floats, late_store, rewrite, values
 
 import stepgraph as sg
@@ -171,6 +171,22 @@ def test_a_kernels_negative_length_is_an_error(device):
     assert np.isnan(host(layer.out)).any(axis=(1, 2)).tolist() == [True, False]
     with pytest.raises(sg.StepError):
         layer.attention.check()
+
+
+@pytest.mark.gpu
+def test_the_next_plan_is_not_written_while_this_step_reads_its_own():
+    """With thousands of parts, the split and the merge read the plan all the time that they run."""
+    layer = Problem([2048], NARROW, unused=None).on("cuda", max_batch=128, partition_tokens=16)
+    q = put(normal(1, (128, 4, 128)), "cuda")
+    out, lengths = sg.zeros(q.shape, q.dtype), put(np.full(128, 1900, np.int32), "cuda")
+    layer.attention.update(lengths, layer.problem.table.repeat(128, axis=0))
+    with sg.record() as graph:
+        layer.launch(q=q, out=out, lse=None)
+    graph.replay()
+    expected = host(out)
+    out.fill(np.nan)
+    assert graph.loop(lengths, advance=100).run(1).wait() == 1
+    assert_same_bits(out, expected)
 
 
 def test_a_run_leaves_the_plan_of_its_last_step(device):
