@@ -83,8 +83,8 @@ def checked_cache(
     keys = view(k_pages, "k_pages", device)
     dtype = keys.dtype if kv_dtype is None else kv_dtype
     dtypes = [FLOAT8, UINT8] if dtype == FLOAT8 else [dtype]
-    keys = checked(keys, "k_pages", keys.place, dtypes, written=written)
-    values = checked(v_pages, "v_pages", keys.place, dtypes, written=written)
+    keys = checked(keys, "k_pages", keys.place, dtypes)
+    values = checked(v_pages, "v_pages", keys.place, dtypes)
     per_chunk = CHUNK_BYTES // dtype.itemsize
     if keys.ndim == 4:
         matching, form = values.shape[:3] == keys.shape[:3], "[pages, page_size, kv_heads, dim]"
@@ -100,6 +100,9 @@ def checked_cache(
         raise ValueError(
             f"v_pages must have shape {form} to match k_pages {keys.shape}, got {values.shape}"
         )
+    if written:
+        check_writable(keys, "k_pages", paged=True)
+        check_writable(values, "v_pages", paged=True)
     cache = Cache(keys, values, dtype)
     if not (cache.page_size and cache.heads and cache.head_dim and cache.value_dim):
         raise ValueError(f"k_pages {keys.shape} or v_pages {values.shape} has empty pages")

@@ -157,10 +157,12 @@ def _repeats_an_element(shape: tuple[int, ...], strides: tuple[int, ...]) -> boo
     return False
 
 
-def check_writable(array: Strided, name: str) -> None:
+def check_writable(array: Strided, name: str, *, paged: bool = False) -> None:
+    """Pages may overlap each other unless they all coincide: a table picks those in use."""
     if not array.writable:
         raise ValueError(f"{name} is read-only, but is written to")
-    if _repeats_an_element(array.shape, array.strides):
+    first = int(paged and array.strides[0] != 0)
+    if _repeats_an_element(array.shape[first:], array.strides[first:]) and array.size:
         raise ValueError(
             f"{name} is written to, but is broadcast or overlaps itself: its shape is "
             f"{array.shape} and its strides are {array.strides} bytes"

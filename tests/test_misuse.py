@@ -73,16 +73,19 @@ def test_exactly_the_arrays_that_repeat_an_element_are_not_written():
     assert not memory.any()
 
 
-@pytest.mark.parametrize("name", ["out", "k_pages"])
-def test_a_written_argument_may_not_overlap_itself(name):
+@pytest.mark.parametrize(
+    ("name", "strides"),
+    [("out", (512, 256, 2)), ("k_pages", (4096, 128, 256, 2)), ("v_pages", (0, 256, 256, 2))],
+    ids=str,
+)
+def test_a_result_or_a_written_page_may_not_overlap_itself(name, strides):
     layer = Problem([5, 5], NARROW, new_tokens=True).on("cpu", library="numpy")
-    array = layer.arguments()[name]
-    halved = sg.asarray(array)
-    halved.strides = (array.strides[0] // 2, *array.strides[1:])
+    squeezed = sg.asarray(layer.arguments()[name])
+    squeezed.strides = strides
     step = {"block_table": layer.problem.table, "lengths": [5, 5]}
     for work in layer.launch, lambda **change: sg.decode(**layer.arguments() | step | change):
         with pytest.raises(ValueError, match=f"{name} is written to, but .* overlaps itself"):
-            work(**{name: halved})
+            work(**{name: squeezed})
 
 
 def test_starts_spoil_the_rows_of_a_recorded_even_call_and_nothing_is_stored(device):
