@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -119,14 +120,15 @@ def test_a_script_is_stopped_at_the_replay_asked_for(tmp_path):
     ],
     ids=["records", "exits", "moves", "redirects", "cleanup fails", "catches all", "thread"],
 )
-@pytest.mark.filterwarnings("ignore:(?s).*_Stopped")  # pytest reports even a thread's SystemExit
 def test_the_profile_does_not_depend_on_how_a_script_ends(tmp_path, monkeypatch, ending):
     monkeypatch.chdir(tmp_path)
     Path("elsewhere").mkdir()
     Path("script.py").write_text(RECORDS + ending)
-    found, text = profiled(Path(), "script.py")
+    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)  # as outside pytest
+    ran = command("profile", "--json", "p.json", "script.py")
+    found = sg.Profile.load("p.json")
     assert [node.name for node in found.nodes] == ["copy"]
-    assert str(found) in text
+    assert ran == (0, f"{found}\nWrote p.json\n", "")
     assert Path.cwd() == tmp_path
 
 

@@ -12,10 +12,6 @@ from stepgraph.graphs.graph import Graph
 from stepgraph.tools.profiling.result import Profile
 
 
-class _Stopped(SystemExit):
-    """Ends the script, or quietly one of its threads. `except Exception` does not catch it."""
-
-
 @contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
     original = getattr(owner, name)
@@ -94,7 +90,7 @@ def profile_script(
                 errors.append(error)
             measuring = False
         if count >= at_replay:
-            raise _Stopped
+            raise SystemExit  # `except Exception` lets it through, and a thread ends quietly
 
     with ExitStack() as stack:
         stack.enter_context(chdir(Path.cwd()))
