@@ -64,7 +64,6 @@ def step_launches(
     tokens, heads = geometry.query_tokens, geometry.query_heads
     offset = int(layout is PageLayout.UNALIGNED)
     keys, values = (array(x, geometry.kv_dtype, offset) for x in _page_shapes(geometry, layout))
-    unused = "out", "lse", "new_k", "new_v", "scale", "sinks", "k_scale", "v_scale"
     layer = checked_layer(
         geometry,
         device,
@@ -74,7 +73,6 @@ def step_launches(
         soft_cap=shape.soft_cap,
         alibi_slopes=array((heads,), FLOAT32) if shape.alibi else None,
         tree_mask=array((1, tokens, tokens), BOOL) if tree else None,
-        **dict.fromkeys(unused),
     )
     state = StepState(schedule, array((StepState.size(schedule),), UINT8))
     return [
