@@ -44,6 +44,11 @@ def toolchain() -> Toolchain:
     except pathfinder.DynamicLibNotFoundError as error:
         raise CompileError("cannot find NVRTC: pip install 'nvidia-cuda-nvrtc==13.*'") from error
     _, major, minor = nvrtc.nvrtcVersion()
+    if major < 13:
+        raise CompileError(
+            f"this process has loaded NVRTC {major}.{minor}, which cannot compile CUDA 13 code: "
+            "use CUDA 13 builds of PyTorch and CuPy, and pip install 'nvidia-cuda-nvrtc==13.*'"
+        )
     find = pathfinder.find_nvidia_header_directory
     versioned = (
         (_cutlass_folder(), "cutlass/version.h", "nvidia-cutlass"),

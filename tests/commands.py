@@ -43,6 +43,14 @@ def refusal(*arguments):
     return ran.err
 
 
+def places(value):
+    """Every container and key of a JSON value, at which to damage a command's input."""
+    keys = value if isinstance(value, dict) else range(len(value) if type(value) is list else 0)
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
 def python(code, **variables):
     environment = child_environment(**{key: str(value) for key, value in variables.items()})
     done = subprocess.run(

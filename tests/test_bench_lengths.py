@@ -34,6 +34,11 @@ def test_it_reads_as_the_clean_file(tmp_path, name, encoding):
     assert read(tmp_path, FILES[name], encoding=encoding) == LENGTHS
 
 
+def test_a_column_of_long_prompts(tmp_path):
+    rows = "".join(f'"{"word, " * 30_000}\n1,2",{each}\n' for each in LENGTHS)
+    assert read(tmp_path, "prompt,length\n" + rows) == LENGTHS
+
+
 def test_a_column_by_name_or_number(tmp_path):
     rows = "1,512\n2,4096\n3,77\n"
     assert read(tmp_path, "prompt,Reply Size\n" + rows, "reply_size") == LENGTHS
@@ -54,6 +59,7 @@ def test_a_column_by_name_or_number(tmp_path):
         ("prompt,reply\n1,2\n", "line 1: which of 'prompt', 'reply'"),
         ("[512,\n77,]", "line 2: not valid JSON"),
         ("[512, true]", "item 2: True is not a length"),
+        ('length,note\n5,a\n6,"b\n7,c\n', "a quote after line 2 is never closed"),
         ("length\n", "no length above 0"),
         ("", "no length above 0"),
         ("PK\3\4\0\0", "is not text"),

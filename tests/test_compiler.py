@@ -203,6 +203,12 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
         toolchain.toolchain.__wrapped__()
 
 
+def test_a_compiler_for_cuda_12_is_refused(monkeypatch):
+    monkeypatch.setattr(toolchain.nvrtc, "nvrtcVersion", lambda: (0, 12, 8))
+    with pytest.raises(sg.CompileError, match=r"loaded NVRTC 12\.8.*CUDA 13 builds"):
+        toolchain.toolchain.__wrapped__()
+
+
 def test_a_driver_may_be_a_minor_version_behind_but_not_a_major_one(monkeypatch):
     major, minor = toolchain.toolchain().nvrtc_version
     posing = Device(0, ARCHITECTURES[ARCHITECTURE], context=1)

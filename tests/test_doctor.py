@@ -1,5 +1,7 @@
 """`stepgraph doctor` and `stepgraph cache`."""
 
+import os
+
 import numpy as np
 import pytest
 from commands import command, output, refusal
@@ -112,6 +114,25 @@ def test_list_marks_what_is_damaged(folder):
     text = output("cache", "list")
     assert lines(text, "split")[0].endswith("damaged")
     assert lines(text, "merge")[0].endswith("ok")
+
+
+@pytest.mark.parametrize("kind", ["flipped", "huge", "folder", "loop"])
+def test_the_commands_get_past_a_damaged_entry(folder, compiled, kind):
+    expected, count = output("inspect", "--arch", "sm_90"), len(compiled)
+    entry = cache.entries()[0]
+    raw = entry.read_bytes()
+    entry.unlink()
+    if kind == "folder":
+        entry.mkdir()
+    elif kind == "loop":
+        entry.symlink_to(entry.name)
+    else:
+        entry.write_bytes(raw[:-1] + b"?")
+        os.truncate(entry, 1 << 40 if kind == "huge" else len(raw))  # sparse
+    assert output("cache", "list").count(" ok\n") == count - 1
+    assert output("inspect", "--arch", "sm_90") == expected
+    assert len(compiled) == count + 1
+    output("cache", "clear")
 
 
 def test_clear_leaves_other_files_alone(folder):

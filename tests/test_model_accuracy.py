@@ -1,11 +1,13 @@
 """Whole models against transformers."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 from checkpoints import (
     FAMILIES,
+    LLAMA3_ROPE,
     SMOLLM,
     libraries,
     our_logits,
@@ -51,6 +53,26 @@ def test_float32_from_shards_gives_their_logits(device, family, tmp_path, monkey
     folder = save_random(family, tmp_path, shards=3)
     sequences, ours = run(folder, device, "float32", 8, monkeypatch)
     np.testing.assert_allclose(ours, their_logits(folder, "float32", sequences, 8), atol=1e-4)
+
+
+UNTRAINED_ROPE = {key: each for key, each in LLAMA3_ROPE.items() if not key.startswith("original")}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {"tie_word_embeddings": True}),  # though its file has an lm_head of its own
+        ("mistral", {"sliding_window_pattern": 2, "multi_query": True}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("llama", {"original_max_position_embeddings": 16}),
+        ("llama", {"rope_parameters": UNTRAINED_ROPE}),
+    ],
+)
+def test_unusual_settings_mean_what_they_do_to_them(family, changes, tmp_path, monkeypatch):
+    path = save_random(family, tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    sequences, ours = run(tmp_path, "cpu", "float32", 2, monkeypatch)
+    np.testing.assert_allclose(ours, their_logits(tmp_path, "float32", sequences, 2), atol=1e-4)
 
 
 def test_smollm_answers_on_the_cpu_with_their_greedy_tokens(monkeypatch):

@@ -59,6 +59,9 @@ def reply(folder):
         ({"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
         ({"vocab_size": 300}, r"embed_tokens.weight has shape \(301, 136\)"),
         ({"num_hidden_layers": 3}, "has no tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "has a tensor 'model.layers.1.* has no place"),
+        ({"is_causal": False}, "is_causal False is not supported"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
     ],
 )

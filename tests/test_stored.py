@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from commands import output, refusal
+from commands import output, places, refusal
 
 import stepgraph as sg
 from stepgraph.tools.bench.results import Cell, load_report
@@ -67,13 +67,6 @@ def test_a_damaged_or_newer_file_is_named(sample, tmp_path, damage, message):
 def test_one_format_is_not_taken_for_the_other():
     assert "not a stepgraph bench file" in refusal("bench", "show", PROFILE)
     assert "not a stepgraph profile file" in refusal("profile", "--load", BENCH)
-
-
-def places(value):
-    keys = value if isinstance(value, dict) else range(len(value) if type(value) is list else 0)
-    for key in keys:
-        yield value, key
-        yield from places(value[key])
 
 
 @each_sample

@@ -100,12 +100,12 @@ class Checkpoint:
     def read(self, name: str) -> HostArray:
         with self._opened(self._files[name]) as file:
             tensor: HostArray = file.get_tensor(name)
-        if not _is_finite(tensor):
+        if not is_finite(tensor):
             raise ValueError(f"{self._folder / self._files[name]}: {name} holds NaN or infinity")
         return tensor
 
 
-def _is_finite(tensor: HostArray) -> bool:
+def is_finite(tensor: HostArray) -> bool:
     """By its bits, which for 16-bit types is many times quicker than `np.isfinite`."""
     return all(
         tensor.view(bits).max() < np.array(infinity, tensor.dtype).view(bits)

@@ -131,10 +131,8 @@ class Text:
     ) -> list[int]:
         if self._template is None:
             raise ValueError("the model has no chat template, so the prompt must be text or ids")
-        if not isinstance(self._template, str) or not self._template.strip():
-            raise ValueError(
-                f"the model's chat template is empty or damaged: {self._template!r:.60}"
-            )
+        if not isinstance(self._template, str):
+            raise ValueError(f"the model's chat_template must be text, got {self._template!r:.60}")
         environment = extra("jinja2.sandbox").ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -154,6 +152,8 @@ class Text:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the model's chat template failed: {error}") from None
+        if "messages" not in source:
+            raise ValueError(f"the model's chat template never reads the messages: {source!r:.60}")
         return self.encode(text, max_length, special=False)
 
     def reader(self, prompt: Sequence[int]) -> Callable[[int], str]:

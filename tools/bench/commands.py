@@ -175,6 +175,8 @@ def lengths(
 ) -> None:
     """Time a batch with your own sequence lengths."""
     found = read_lengths(file, column)
+    if json is not None and json.exists() and json.samefile(file):
+        raise ValueError(f"--json would overwrite the lengths in {file}")
     cases, place = batches_of(case_for(shape, window), found, batch), choose_device(device)
     if not (largest := max(map(cache_megabytes, cases))) <= (limit := _megabytes(max_mb, place)):
         raise ValueError(

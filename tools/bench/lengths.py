@@ -28,7 +28,7 @@ _REMARK = re.compile(r'^ *(#(?![,;\t]|N/A|[A-Z/0]+[!?])|//|```|"?sep=).*', re.MU
 _TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 _DELIMITERS = "\t;,| "  # by preference
 _SAMPLE_ROWS = 1000  # that decide the delimiter
-_MOST_OTHER_ROWS = 1000  # titles, headers and totals
+_MOST_LINES = MAX_BATCH + 1024  # with titles, headers and totals
 
 
 class _Row(NamedTuple):
@@ -116,7 +116,7 @@ def _split(text: str, delimiter: str, name: str) -> Iterator[_Row]:
     """The rows that hold anything."""
     csv.field_size_limit(MOST_BYTES + 2)  # a column may hold prompts
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for raw in filter(any, reader):
+    for raw in reader:
         _check_count(len(raw) - 1, name)
         cells = [cell.strip() for cell in raw]
         while cells and not cells[-1]:
@@ -135,9 +135,7 @@ def _rows(text: str, name: str) -> list[_Row]:
         return cut or text.count(delimiter + "\n")
 
     # An open quote takes in all that follows, which the added line shows. No text holds a NUL.
-    found = _split(text + "\0", max(_DELIMITERS, key=numbers_freed), name)
-    *rows, last = islice(found, MAX_BATCH + _MOST_OTHER_ROWS + 1)
-    _check_count(len(rows) + 1 - _MOST_OTHER_ROWS, name)
+    *rows, last = _split(text + "\0", max(_DELIMITERS, key=numbers_freed), name)
     if last.cells != ["\0"]:
         after = f" after line {rows[-1].line}" if rows else ""
         raise ValueError(f"{name}: a quote{after} is never closed")
@@ -202,6 +200,8 @@ def _text(path: Path) -> str:
     text = raw.decode(json.detect_encoding(raw), errors="replace")
     if "\0" in text:
         raise ValueError(f"{path} is not text. Save the lengths as text, CSV or JSON")
+    if max(map(text.count, "\n\r")) > _MOST_LINES:
+        raise ValueError(f"{path} is over the limit of {_MOST_LINES:,} lines. Take a sample")
     text = re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
     return _REMARK.sub("", text)
 

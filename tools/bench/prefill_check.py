@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepgraph.graphs.model.files import is_finite
 from stepgraph.runtime.dtypes import HostArray
 from stepgraph.tools.bench.problem import Problem
 from stepgraph.tools.bench.reference import worst_error
@@ -83,9 +84,7 @@ class Sample:
         """That of the worst sampled head. It is infinite if any element at all is not finite."""
         errors = []
         for result, expected in zip(results, self._expected, strict=True):
-            exponent = np.array(math.inf, result.dtype).view(f"u{result.itemsize}")
-            # np.isfinite is slow on bfloat16.
-            if (result.view(exponent.dtype) & exponent).max() == exponent:
+            if not is_finite(result):
                 return math.inf
             grouped = result.reshape(*result.shape[:2], self._tokens.shape[1], -1)
             picked = [grouped[row, tokens, head] for row, head, tokens in self._places()]
