@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -59,7 +60,7 @@ def _checked_script(words: list[str]) -> Path:
 
 
 def _check_outputs(outputs: dict[str, Path | None], inputs: dict[str, Path | None]) -> None:
-    taken = {path.resolve(): option for option, path in inputs.items() if path}
+    taken = {os.path.realpath(path): option for option, path in inputs.items() if path}
     for option, path in outputs.items():
         check_output(path, option)
         if path is None or (path.exists() and not path.is_file()):  # a pipe or a device
@@ -68,7 +69,7 @@ def _check_outputs(outputs: dict[str, Path | None], inputs: dict[str, Path | Non
             raise ValueError(
                 f"{option} takes the name of a file to write, but got a script, {path}"
             )
-        if (other := taken.setdefault(path.resolve(), option)) != option:
+        if (other := taken.setdefault(os.path.realpath(path), option)) != option:
             raise ValueError(f"{option} would overwrite the file of {other}, {path}")
 
 
