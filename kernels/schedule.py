@@ -43,7 +43,7 @@ class Schedule:
     tiling: Tiling
     group_blocks: int  # the grid is this many blocks for each group
     groups: int
-    row_cost: int  # these four are PlanArguments' (plan.cu)
+    row_cost: int  # these four are explained in deal.cuh
     least_share: int
     partition: int
     most_parts: int
