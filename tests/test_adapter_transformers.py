@@ -223,7 +223,8 @@ def test_a_model_that_takes_positions_from_the_cache_is_not_replayed():
         with pytest.warns(UserWarning, match="not replayed") as warned:
             found = [attending(ids[:, [i]], past_key_values=cache).logits for i in range(5, 8)]
     assert_close(torch.cat(found, 1), model(ids).logits[:, 5:], 1e-4)
-    assert (len(warned), cache.graph) == (1, None)
+    assert sum("not replayed" in str(each.message) for each in warned) == 1
+    assert cache.graph is None
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """`stepgraph bench soak` at a small size, and the faults that it must notice."""
 
 import itertools
+import mmap
 
 import pytest
 from commands import command, output, refusal
@@ -39,7 +40,8 @@ def test_a_leak_is_reported(monkeypatch, tmp_path):
     run, leaked, file = soak._Server.run, [], tmp_path / "soak.json"
 
     def leaking(*given):
-        leaked.append(b"x" * 4_000_000)
+        leaked.append(mmap.mmap(-1, 4_000_000))  # the heap may hold this much free already
+        leaked[-1].write(bytes(4_000_000))
         run(*given)
 
     monkeypatch.setattr(soak._Server, "run", leaking)
