@@ -84,9 +84,7 @@ def test_what_follows_a_call_waits_for_its_split_though_no_row_is_cut(device):
     copy = sg.zeros(layer.out.shape, layer.out.dtype, device)
     with sg.record(device) as graph:
         layer.launch()
-        layer.launch(q=layer.out, out=copy, lse=None)
+        copy.copy_from(layer.out)
     graph.replay()
-    first = host(copy)
     layer.verify()
-    layer.launch(q=layer.out, out=copy, lse=None)
-    assert_same_bits(first, copy)
+    assert_same_bits(copy, layer.out)

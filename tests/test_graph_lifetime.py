@@ -213,13 +213,30 @@ def test_two_threads_record_at_once(device):
     assert [values(out) for out in outs] == [{1}, {2}]
 
 
-def test_replays_and_loops_on_different_streams_take_turns(device):
-    total, read, one = floats(0, device), floats(0, device), floats(1, device)
-    with sg.record(device) as graph:  # two of these at once would lose an addition
+def slow_increment(total, device, microseconds):
+    """Two of these graphs at once would lose an addition."""
+    read, one = floats(0, device), floats(1, device)
+    with sg.record(device) as graph:
         read.copy_from(total)
-        late_store(floats(0, device), 0, 50, grid=1, block=8)
+        late_store(floats(0, device), 0, microseconds, grid=1, block=8)
         add(read, one)
         total.copy_from(read)
+    return graph
+
+
+def test_a_loop_and_a_replay_wait_for_each_other_across_streams(device):
+    total, first, second = floats(0, device), sg.Stream(device), sg.Stream(device)
+    graph = slow_increment(total, device, 20_000)
+    loop = graph.loop()
+    for _ in range(3):
+        graph.replay(stream=first)
+        loop.run(1, stream=second)
+    assert values(total) == {6}
+
+
+def test_threads_replays_and_loops_take_turns(device):
+    total = floats(0, device)
+    graph = slow_increment(total, device, 50)
     loop, streams = graph.loop(), [sg.Stream(device) for _ in range(3)]
 
     def work(index):

@@ -129,3 +129,10 @@ def test_invariant_cuts_are_capped_in_number(device):
     keywords = {**STANDARD.keywords(), "max_batch": 8, "batch_invariant": True, "device": device}
     long, longer = (sg.workspace_size(max_length=n, **keywords) for n in (2**20, 2**22))
     assert long == longer
+
+
+@pytest.mark.gpu
+def test_a_warp_that_skips_dozens_of_short_rows_finds_its_next_tile():
+    """Only a block's first warp has a tile in most rows, so the others look far ahead."""
+    lengths = np.where(np.random.default_rng(0).random(9000) < 0.05, 128, 3)
+    Problem(lengths, NARROW).on("cuda").solve()
