@@ -38,50 +38,54 @@ def named(name: str, value: Any) -> Any:
 
 
 class _Argument:
-    """`state` is the present value, in the form that `check` gives and `take` takes."""
+    """`change` and `take` write to the host's copy of the nodes, and return those that differ."""
 
-    state: Any
+    state: Any  # the present value, in the form that `take` takes
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.entries: dict[Entry, None] = {}  # ordered, and each once
 
-    def check(self, value: Any, stream: int) -> Any:
+    def change(self, value: Any, stream: int) -> dict[Entry, None]:
+        """Checks the caller's value. If it raises, `take` must put the earlier state back."""
         raise NotImplementedError
 
     def take(self, state: Any) -> dict[Entry, None]:
-        """Writes `state` to the host's copy of the nodes, and returns those that it changed."""
         raise NotImplementedError
 
 
 class _Number(_Argument):
+    """The state is what each use holds."""
+
     def __init__(self, recorded: Named) -> None:
         super().__init__(recorded.name)
         self.recorded = recorded.value
         self.state = []
-        self._uses: list[Use] = []
+        self._uses: list[tuple[Any, Any]] = []  # plain tuples unpack faster than a `Use`
 
     def add(self, use: Use) -> None:
-        self._uses.append(use)
+        self._uses.append((use.convert, use.write))
         self.state.append(use.convert(self.recorded))
 
-    def check(self, value: Any, stream: int) -> Any:
+    def change(self, value: Any, stream: int) -> dict[Entry, None]:
         state = []
         try:
-            for use in self._uses:
-                state.append(use.convert(value))
+            for convert, write in self._uses:
+                write(held := convert(value))
+                state.append(held)
         except (TypeError, ValueError, OverflowError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"values[{self.name!r}]: {error}") from None
-        return state
-
-    def take(self, state: Any) -> dict[Entry, None]:
         old, self.state = self.state, state
-        for index, use in enumerate(self._uses):
-            use.write(state[index])
         if state != old or (0 in state and repr(state) != repr(old)):  # -0.0 equals 0.0
             return self.entries
         return _NO_ENTRIES
+
+    def take(self, state: Any) -> dict[Entry, None]:
+        self.state = state
+        for (_, write), held in zip(self._uses, state, strict=True):
+            write(held)
+        return self.entries
 
 
 class _Array(_Argument):
@@ -94,20 +98,20 @@ class _Array(_Argument):
         self._retired = retired if self.recorded.place.is_gpu else None
         self._nbytes = self.recorded.nbytes
         self._label = f"values[{self.name!r}]"
-        self._uses: list[Use] = []
+        self._uses: list[tuple[int, Any]] = []  # the distance from the array's start, and `write`
         self._alignment = self.recorded.dtype.itemsize
-        # A whole view would take half of a replay's time, so `check` spares an `Array` that looks
+        # A whole view would take half of a replay's time, so `change` spares an `Array` that looks
         # like the recorded one, and a tensor that looks like the last to pass.
         self._tensor_type: Any = None
         self._tensor_form: tuple[Any, ...] = ()
 
     def add(self, use: Use) -> None:
-        self._uses.append(use)
+        self._uses.append((use.convert(0), use.write))
         # A kernel may have been chosen, or written, for the alignment that it was recorded with.
         aligned = math.gcd(_WIDEST_ACCESS, use.convert(self.recorded.pointer))
         self._alignment = max(self._alignment, aligned)
 
-    def check(self, value: Any, stream: int) -> Any:
+    def change(self, value: Any, stream: int) -> dict[Entry, None]:
         like = self.recorded
         if (
             type(value) is Array
@@ -134,7 +138,7 @@ class _Array(_Argument):
                 f"{like.pointer % self._alignment} modulo {self._alignment} bytes, got "
                 f"{state[0] % self._alignment}"
             )
-        return state
+        return self.take(state)
 
     def _checked_view(self, value: Any) -> Strided:
         like, label = self.recorded, self._label
@@ -157,8 +161,8 @@ class _Array(_Argument):
 
     def take(self, state: Any) -> dict[Entry, None]:
         pointer = state[0]
-        for _, convert, write in self._uses:
-            write(convert(pointer))
+        for offset, write in self._uses:
+            write(pointer + offset)
         (old_pointer, old_owner), self.state = self.state, state
         if old_owner is not state[1] and self._retired is not None:
             self._retired.add(old_owner, self._nbytes)
@@ -175,10 +179,10 @@ class _Switch(_Argument):
         self.state = True
         self._others = others
 
-    def check(self, value: Any, stream: int) -> Any:
+    def change(self, value: Any, stream: int) -> dict[Entry, None]:
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"values[{self.name!r}] must be True or False, got {value!r}")
-        return bool(value)
+        return self.take(bool(value))
 
     def take(self, state: Any) -> dict[Entry, None]:
         self.state = state
@@ -241,9 +245,8 @@ class Arguments:
         try:
             for name in values:
                 argument = self._by_name.get(name) or self._refuse(name)
-                state = argument.check(values[name], stream)
                 changes.append((argument, argument.state))
-                if changed := argument.take(state):
+                if changed := argument.change(values[name], stream):
                     self.version += 1
                     if type(argument) is not _Switch:
                         stale = stale | changed if stale else changed
