@@ -187,9 +187,6 @@ class Loop:
 
     def wait(self) -> int:
         """Waits for the run to end, and returns how many steps it did. Ctrl-C cancels the run."""
-        if self._ended is None:
-            with self._recording.lock:
-                return self.steps
         sleep_from = time.monotonic() + _SPIN_SECONDS
         try:
             # Python would handle no signal while the driver waited.
@@ -221,5 +218,8 @@ class Loop:
                     launch.run(0)
                 self._recording.run_on_cpu()
                 self._program.steering.after.run(0)
+        except KeyboardInterrupt:
+            self._mailbox.abandon(self._runs)
+            raise
         finally:
             self._running_on_cpu = False

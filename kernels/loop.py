@@ -48,6 +48,11 @@ class Mailbox:
     def cancel(self, run: int) -> None:
         self._words[_LINE_WORDS] = run
 
+    def abandon(self, run: int) -> None:
+        """Reports as cancelled a run that no launch will end."""
+        steps, reason = self.read(run)
+        self._words[0] = twin.status_word(run, steps, twin.REASONS.index(reason or "cancelled"))
+
 
 def _room(state: StepState) -> object:
     plan, geometry = state.plan, state.schedule.geometry

@@ -303,8 +303,30 @@ print(loop.run(2, {"value": 5}).wait(), loop.reason, x.numpy()[0])
 
 def test_ctrl_c_ends_a_long_loop(device):
     printed = python(SIGINT_IN_A_LOOP, DEVICE=device).out
-    reason = "cancelled" if device == "cuda" else None  # on the CPU, `run` itself is interrupted
-    assert printed == f"interrupted True {reason}\n2 steps 5.0\n"
+    assert printed == "interrupted True cancelled\n2 steps 5.0\n"
+
+
+SIGINT_WHILE_ANOTHER_THREAD_LOOPS = """
+import os, signal, threading, time
+import stepgraph as sg
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with sg.record("cpu") as graph:
+    sg.call(time.sleep, 0.001)
+loop = graph.loop()
+threading.Thread(target=loop.run, args=[10_000]).start()
+while not loop.steps:
+    time.sleep(0.001)
+threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+try:
+    loop.wait()
+except KeyboardInterrupt:
+    print(loop.wait() < 10_000, loop.reason)
+"""
+
+
+def test_ctrl_c_in_wait_cancels_another_threads_run_on_the_cpu():
+    assert python(SIGINT_WHILE_ANOTHER_THREAD_LOOPS).out == "True cancelled\n"
 
 
 def test_an_exception_anywhere_in_a_recorded_step_changes_nothing(device):

@@ -11,6 +11,10 @@ REASONS = None, "stop", "steps", "cancelled", "pages"
 _RUN_NUMBERS = 1 << 28
 
 
+def status_word(run: int, steps: int, reason: int) -> int:
+    return run % _RUN_NUMBERS << 35 | reason << 32 | steps
+
+
 def read_status(word: int, run: int) -> tuple[int, str | None]:
     """How many steps the run with this number has done, and why it ended if it has."""
     if word >> 35 != run % _RUN_NUMBERS:
@@ -45,9 +49,7 @@ def steer(args: Any) -> None:
         not all(_fits(room, *each) for room in args.rooms[: args.room_count] for each in live),
     )
     run.reason = next((index for index, ended in enumerate(endings, 1) if ended), 0)
-    numpy_at(args.status, (), INT64)[()] = (
-        run.number % _RUN_NUMBERS << 35 | run.reason << 32 | run.steps
-    )
+    numpy_at(args.status, (), INT64)[()] = status_word(run.number, run.steps, run.reason)
     if run.steps and not run.reason:
         for each in args.planners[: args.planner_count]:
             rows = prepare_rows(each, lengths.tolist(), [each.query_tokens] * args.rows)
