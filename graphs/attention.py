@@ -5,11 +5,17 @@ from typing import Any
 import numpy as np
 
 from stepgraph.graphs.checks import checked
-from stepgraph.graphs.layer import checked_layer, enqueue_layer
+from stepgraph.graphs.layer import checked_layer, mark_named_numbers
 from stepgraph.graphs.planned import PlannedAttention
 from stepgraph.graphs.shortcuts import Allocate, Shortcuts
 from stepgraph.graphs.step import check_counts, checked_step
-from stepgraph.kernels.attend import attend_launches, merge_template, split_template
+from stepgraph.kernels.attend import (
+    Layer,
+    attend_launches,
+    can_chain,
+    merge_template,
+    split_template,
+)
 from stepgraph.kernels.geometry import make_geometry
 from stepgraph.kernels.plan import PLAN, StepState
 from stepgraph.kernels.schedule import Schedule, make_schedule
@@ -20,6 +26,7 @@ from stepgraph.runtime.dtypes import UINT8
 from stepgraph.runtime.launch import Launch, Template, load
 from stepgraph.runtime.libraries import TORCH
 from stepgraph.runtime.nvtx import ranged
+from stepgraph.runtime.queue import Queue
 from stepgraph.runtime.strided import Strided, is_dense
 from stepgraph.runtime.views import is_tensor
 
@@ -47,6 +54,16 @@ def checked_workspace(workspace: Any, size: int, device: Device) -> Strided:
     if found.pointer % 16 or not is_dense(found):
         raise ValueError("workspace must be contiguous and aligned to 16 bytes")
     return found
+
+
+def enqueue_layer(queue: Queue, state: StepState, workspace: Strided, layer: Layer) -> None:
+    recorder = queue.recorder
+    chained = recorder is not None and can_chain(recorder.predecessor(queue.stream), state, layer)
+    launches = attend_launches(state, workspace, layer, chained=chained)
+    if recorder is not None:
+        mark_named_numbers(launches[0], layer, launches[0].arguments)
+        recorder.hold(state)  # for a loop to plan again
+    queue.submit(*launches)
 
 
 class DecodeAttention(PlannedAttention):

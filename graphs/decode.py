@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from stepgraph.graphs.attention import checked_workspace
+from stepgraph.graphs.attention import checked_workspace, enqueue_layer
 from stepgraph.graphs.checks import check_apart, checked_cache
 from stepgraph.graphs.layer import (
     allocate_results,
     checked_options,
     checked_queries,
-    enqueue_layer,
     geometry_of,
     inputs_of,
 )

@@ -1,4 +1,4 @@
-"""Checks the arguments of one layer's call against a geometry, and enqueues a decode call."""
+"""Checks the arguments of one layer's call against a geometry, and makes the missing results."""
 
 import functools
 from collections.abc import Callable
@@ -12,11 +12,10 @@ from stepgraph.graphs.checks import (
     checked_scale,
 )
 from stepgraph.graphs.step import Step
-from stepgraph.kernels.attend import Layer, attend_launches, can_chain
+from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.cache import Cache
 from stepgraph.kernels.geometry import MAX_LENGTH, Geometry, make_geometry
 from stepgraph.kernels.operands import FLOAT_DTYPES
-from stepgraph.kernels.plan import StepState
 from stepgraph.runtime.array import result_like
 from stepgraph.runtime.device import Device
 from stepgraph.runtime.dtypes import BOOL, FLOAT32, DType
@@ -209,13 +208,3 @@ def allocate_results(
         lse = result_like(q, layer.q, layer.q.shape[:-1], FLOAT32, queue)
         layer.lse = view(lse, "lse")
     return (out, lse) if return_lse else out
-
-
-def enqueue_layer(queue: Queue, state: StepState, workspace: Strided, layer: Layer) -> None:
-    recorder = queue.recorder
-    chained = recorder is not None and can_chain(recorder.predecessor(queue.stream), state, layer)
-    launches = attend_launches(state, workspace, layer, chained=chained)
-    if recorder is not None:
-        mark_named_numbers(launches[0], layer, launches[0].arguments)
-        recorder.hold(state)  # for a loop to plan again
-    queue.submit(*launches)

@@ -27,7 +27,7 @@ class Ring:
         largest = round_up(largest_message, 8)
         roomy = min((STEPS_AHEAD + _SPARE_MESSAGES) * largest, BYTES_AHEAD + 2 * largest)
         self.capacity = max(roomy, _SPARE_MESSAGES * largest)
-        self._buffer = buffer = Buffer(device, _HEADER_BYTES + self.capacity, pinned=True)
+        buffer = Buffer(device, _HEADER_BYTES + self.capacity, pinned=True)
         self._is_gpu = device.is_gpu
         self.progress = buffer.pointer
         self._pointer = buffer.pointer + _HEADER_BYTES

@@ -174,7 +174,7 @@ def _results(layer: Layer) -> Any:
 def attend_launches(
     state: StepState, workspace: Strided, layer: Layer, *, chained: bool
 ) -> tuple[Launch, Launch]:
-    schedule, geometry, device = state.schedule, state.schedule.geometry, state.memory.place
+    schedule, geometry, device = state.schedule, state.geometry, state.memory.place
     values_bytes = 4 * schedule.partial_states * geometry.value_dim
     shared = {
         "plan": state.plan,

@@ -1,4 +1,4 @@
-"""What a decode attention object is made for, and what of that is supported."""
+"""What an attention object or call is made for, and what of that is supported."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -55,7 +55,7 @@ class Mailbox:
 
 
 def _room(state: StepState) -> object:
-    plan, geometry = state.plan, state.schedule.geometry
+    plan, geometry = state.plan, state.geometry
     return Room(
         table=plan.table,
         table_shape=plan.table_shape,

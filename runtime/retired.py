@@ -4,7 +4,6 @@ from collections import deque
 from itertools import takewhile
 
 from stepgraph.runtime.device import Device
-from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.streams import Event
 
 # A batch costs the host time of several launches, so one serves this many launches, or fewer
@@ -14,22 +13,13 @@ _BYTES_A_BATCH = 16 << 20
 MOST_BATCHES = 64  # beyond which the host waits, so that running ahead cannot use up the memory
 
 
-def has_passed(event: Event) -> bool:
-    """Call it outside capture."""
-    result = cu.cuEventQuery(event.handle)
-    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
-        return False
-    check(result)
-    return True
-
-
 def hold_until_done(device: Device, stream: int, owners: list[object]) -> None:
     """Keeps arrays past the work now on `stream`, for libraries that free on a stream of their own.
 
     They are let go by a later call, or by `Device.synchronize`.
     """
     with device.outside_capture():
-        for event in takewhile(has_passed, list(device.borrowed)):
+        for event in takewhile(Event.has_passed, list(device.borrowed)):
             device.borrowed.pop(event, None)
     event = Event(device)
     event.record(stream)
@@ -60,7 +50,7 @@ class Retired:
         with self._device.outside_capture():
             if len(batches) >= MOST_BATCHES:
                 batches[0][0].synchronize()
-            while batches and has_passed(batches[0][0]):
+            while batches and batches[0][0].has_passed():
                 self._spare_events.append(batches.popleft()[0])
             if self._open:
                 event = self._spare_events.pop() if self._spare_events else Event(self._device)

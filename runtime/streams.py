@@ -55,6 +55,14 @@ class Event:
         with self._device.current():
             check(cu.cuStreamWaitEvent(stream, self.handle, 0))
 
+    def has_passed(self) -> bool:
+        """Call it outside capture."""
+        result = cu.cuEventQuery(self.handle)
+        if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        check(result)
+        return True
+
     def synchronize(self) -> None:
         with self._device.outside_capture():
             check(cu.cuEventSynchronize(self.handle))
