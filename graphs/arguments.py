@@ -170,7 +170,7 @@ class _Array(_Argument):
 
 
 def _form(tensor: Any) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_neg()
 
 
 class _Switch(_Argument):

@@ -219,7 +219,8 @@ def test_a_tensor_is_checked_even_after_a_good_one(device, torch):
     graph, out = record_add(device)
     good = torch.ones(17, device=device)
     graph.replay({"x": good[:8]})
-    for bad in (good[1:9], good[:16:2], good[:4], good[:8].int(), good[:8].to("meta")):
+    others = good[1:9], good[:16:2], good[:4], good[:8].int(), good[:8].to("meta")
+    for bad in (*others, good[:8]._neg_view()):
         with raises_naming("x"):
             graph.replay({"x": bad})
     assert values(out) == {1}
