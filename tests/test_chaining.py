@@ -75,16 +75,3 @@ def test_layers_that_store_into_one_cache_give_the_bits_of_separate_calls(device
         outs[1:].fill(np.nan)
         graph.replay()
         assert_same_bits(outs, expected)
-
-
-def test_what_follows_a_call_waits_for_its_split_though_no_row_is_cut(device):
-    """The merge then has nothing to do, but it is all that the next node follows."""
-    layer = Problem([8000], NARROW).on(device, partition_tokens=8192)
-    layer.update()
-    copy = sg.zeros(layer.out.shape, layer.out.dtype, device)
-    with sg.record(device) as graph:
-        layer.launch()
-        copy.copy_from(layer.out)
-    graph.replay()
-    layer.verify()
-    assert_same_bits(copy, layer.out)

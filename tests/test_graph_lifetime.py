@@ -219,8 +219,8 @@ def slow_increment(total, device, microseconds):
     with sg.record(device) as graph:
         read.copy_from(total)
         late_store(floats(0, device), 0, microseconds, grid=1, block=8)
-        add(read, one)
         total.copy_from(read)
+        add(total, one)
     return graph
 
 

@@ -112,7 +112,7 @@ def test_any_finite_scale(device, scale):
 
 
 @pytest.mark.parametrize("variant", [PLAIN, HALF], ids=str)
-@pytest.mark.parametrize("scale", [1e5, 1e9, 1e30])
+@pytest.mark.parametrize("scale", [1e5, -1e5, 1e9, 1e30])
 def test_huge_scores_pick_the_best_key(device, variant, scale):
     prompts = Prompts([(9, 700)], variant, scale=scale)
     prompts.assert_solved(prompts.on(device).prefill())
