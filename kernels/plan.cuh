@@ -1,4 +1,4 @@
-// The plan of a step: written by plan.cu once, read by every layer's split and merge.
+// The plan of a step: written by plan.cu or loop.cu, read by every layer's split and merge.
 // All zeros is the plan in which every row is empty.
 #pragma once
 

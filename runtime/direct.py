@@ -34,5 +34,7 @@ def direct_stream(device: Device, stream: object, library: Library) -> int | Non
     if bare.current_context(context_place) or context.value != device.context_address:
         return None
     handle = library.current_stream(device) if stream is None else stream_handle(stream)
-    failed = bare.is_capturing(stream_argument(handle), capturing_place)
-    return None if failed or capturing else handle
+    # The default stream, 0, cannot be captured.
+    if handle and (bare.is_capturing(stream_argument(handle), capturing_place) or capturing):
+        return None
+    return handle
