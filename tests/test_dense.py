@@ -1,5 +1,6 @@
 """`dense_attention` and its backward, against float64 attention and autograd."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 from gradients import Autograd
 from problems import assert_same_bits, host, library_of, normal, put, raises_naming
 from prompts import HALF, PLAIN, SCORED, SINGLE, UNALIGNED, Prompts, nans, sink_logits
+from test_extremes import Arena
 from test_prefill_errors import cases, placed, zeros
+from test_streams import Delay
 
 import stepgraph as sg
 
@@ -90,6 +93,49 @@ def test_every_option(device, causal):
 def test_transposed_views_give_the_bits_of_dense_arrays(device, form):
     shape = 3, 40, 70
     assert_same_bits(Dense(device, shape, form=form).solve(), Dense(device, shape).solve())
+
+
+def test_a_rows_bits_do_not_depend_on_its_batch(device):
+    dense = Dense(device, (34, 9, 300))
+    alone = dense.forward(q=dense.q[20:21], k=dense.k[20:21], v=dense.v[20:21])
+    for one, among_others in zip(alone, dense.forward(), strict=True):
+        assert_same_bits(one, among_others[20:21])
+
+
+def test_offsets_past_32_bits(device, tmp_path):
+    dense, spread = Dense(device, (3, 3, 5)), Arena(device, tmp_path)
+    near = dense.solve()
+    dense.q, dense.k, dense.v, dense.d_out = map(spread, (dense.q, dense.k, dense.v, dense.d_out))
+    blank = dense.blank
+    dense.blank = lambda like: spread(blank(like))
+    assert_same_bits(dense.solve(), near)
+
+
+def test_a_graph_outlives_its_temporaries(device):
+    dense = Dense(device, (2, 40, 70))
+    with sg.record(device) as graph:
+        out, lse = dense.forward()
+        gradients = dense.backward(out, lse)
+    sizes = [each.nbytes for each in (dense.q, dense.k, dense.v)]
+    dense.q = dense.k = dense.v = None
+    gc.collect()
+    squatters = [sg.empty(size, "uint8", device).fill(255) for size in sizes * 4]
+    graph.replay()
+    dense.verify(out, lse)
+    dense.verify_gradients(*gradients)
+    assert all((each.numpy() == 255).all() for each in squatters)
+
+
+@pytest.mark.gpu
+def test_neither_pass_waits(torch):
+    dense = Dense("cuda", (2, 40, 70))
+    out, lse = dense.forward()
+    targets = dict(zip(["dq", "dk", "dv"], dense.backward(out, lse), strict=True))
+    delay = Delay(torch)
+    dense.forward(out=out, return_lse=False)
+    dense.backward(out, lse, **targets)
+    delay.assert_running()
+    dense.verify_gradients(*targets.values())
 
 
 def test_unaligned_views(device):
