@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stepgraph.kernels.geometry import MAX_LENGTH
 from stepgraph.runtime.dtypes import INT32
 
 Slots = NDArray[np.int64]
@@ -161,7 +162,13 @@ class PagePool:
         pages = [row.pages.tobytes() for row in rows]
         size = max([4, *map(len, pages)])  # of a row, in bytes
         table = bytearray().join([each.ljust(size, _NO_PAGE_BYTE) for each in pages])
-        lengths = np.array([row.length for row in rows], INT32)
+        try:
+            lengths = np.array([row.length for row in rows], INT32)
+        except OverflowError:
+            longest = max(row.length for row in rows)
+            raise ValueError(
+                f"a sequence has {longest:,} tokens, but a row holds at most {MAX_LENGTH:,}"
+            ) from None
         return lengths, np.ndarray((len(rows), size // 4), INT32, table)
 
     def slots(self, sequence: Hashable, start: int, stop: int) -> Slots:

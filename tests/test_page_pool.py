@@ -132,6 +132,13 @@ def test_a_bad_size_is_named(pages, page_size, name):
         PagePool(pages, page_size)
 
 
+def test_a_length_that_no_table_can_give_is_named():
+    pool = PagePool(4, 2**29)
+    pool.add("a", 2**31)
+    with pytest.raises(ValueError, match="2,147,483,648 tokens"):
+        pool.tables(["a"])
+
+
 class PoolModel(RuleBasedStateMachine):
     """Writes a unique number for each token where the pool says, and reads them all back."""
 
