@@ -13,6 +13,7 @@ from stepgraph.runtime.device import Device
 from stepgraph.runtime.libraries import FOREIGN, TORCH
 from stepgraph.runtime.named import Named, Use, named_of
 from stepgraph.runtime.retired import Retired
+from stepgraph.runtime.scalars import checked_flag
 from stepgraph.runtime.strided import Strided
 from stepgraph.runtime.views import view, wait_for_producer
 
@@ -43,7 +44,7 @@ class _Argument:
     state: Any  # the present value, in the form that `take` takes
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self._label = f"values[{name!r}]"  # in errors
         self.entries: dict[Entry, None] = {}  # ordered, and each once
 
     def change(self, value: Any, stream: int) -> dict[Entry, None]:
@@ -75,7 +76,7 @@ class _Number(_Argument):
                 state.append(held)
         except (TypeError, ValueError, OverflowError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"values[{self.name!r}]: {error}") from None
+            raise kind(f"{self._label}: {error}") from None
         old, self.state = self.state, state
         if state != old or (0 in state and repr(state) != repr(old)):  # -0.0 equals 0.0
             return self.entries
@@ -97,7 +98,6 @@ class _Array(_Argument):
         self.state = self.recorded.pointer, self.recorded.owner
         self._retired = retired if self.recorded.place.is_gpu else None
         self._nbytes = self.recorded.nbytes
-        self._label = f"values[{self.name!r}]"
         self._uses: list[tuple[int, Any]] = []  # the distance from the array's start, and `write`
         self._alignment = self.recorded.dtype.itemsize
         # A whole view would take half of a replay's time, so `change` spares an `Array` that looks
@@ -180,9 +180,7 @@ class _Switch(_Argument):
         self._others = others
 
     def change(self, value: Any, stream: int) -> dict[Entry, None]:
-        if not isinstance(value, bool | np.bool_):
-            raise TypeError(f"values[{self.name!r}] must be True or False, got {value!r}")
-        return self.take(bool(value))
+        return self.take(checked_flag(value, self._label))
 
     def take(self, state: Any) -> dict[Entry, None]:
         self.state = state

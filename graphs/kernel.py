@@ -3,7 +3,6 @@
 import functools
 import inspect
 import math
-import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,22 +15,13 @@ from stepgraph.runtime.device import ARCHITECTURES, Device, get_device
 from stepgraph.runtime.launch import Launch, load
 from stepgraph.runtime.named import Named, Use, field_use, named_of, plain, pointer_use
 from stepgraph.runtime.queue import Queue, active, library_of
+from stepgraph.runtime.scalars import checked_integer
 from stepgraph.runtime.strided import Strided, is_dense, numpy_at
 from stepgraph.runtime.views import view
 
 _LARGEST_GRID = 2**31 - 1, 65535, 65535
 _LARGEST_BLOCK = 1024, 1024, 64
 _MOST_THREADS = 1024
-
-
-def _checked_size(name: str, least: int, most: int, value: Any) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-        value = int(value)
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
-    return int(value)
 
 
 def _axes(sizes: Any, name: str) -> tuple[Any, ...]:
@@ -42,7 +32,9 @@ def _axes(sizes: Any, name: str) -> tuple[Any, ...]:
 
 
 def _checked_axes(sizes: Iterable[Any], name: str, limits: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(_checked_size(name, 1, *pair) for pair in zip(limits, sizes, strict=True))
+    return tuple(
+        checked_integer(size, name, 1, most) for size, most in zip(sizes, limits, strict=True)
+    )
 
 
 def _resize_axis(launch: Launch, axis: int, size: int) -> None:
@@ -132,7 +124,7 @@ class Kernel:
             self._parameters,
             defines=defines or {},
             include=tuple(Path(folder).resolve() for folder in include),
-            shared_bytes=_checked_size("shared_bytes", 0, 2**31 - 1, shared_bytes),
+            shared_bytes=checked_integer(shared_bytes, "shared_bytes", 0, 2**31 - 1),
             waits=bool(waits),
         )
         self._cpu = cpu
@@ -216,7 +208,9 @@ class Kernel:
         if active.recorder is not None:
             for axis, size in enumerate(grid):
                 if isinstance(size, Named):
-                    convert = functools.partial(_checked_size, "grid", 1, _LARGEST_GRID[axis])
+                    convert = functools.partial(
+                        checked_integer, name="grid", most=_LARGEST_GRID[axis]
+                    )
                     uses.append(Use(size, convert, functools.partial(_resize_axis, launch, axis)))
             launch.uses = uses
         return launch

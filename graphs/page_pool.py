@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stepgraph.kernels.geometry import MAX_LENGTH
 from stepgraph.runtime.dtypes import INT32
+from stepgraph.runtime.memory import ceil_div
 
 Slots = NDArray[np.int64]
 
@@ -193,7 +194,7 @@ class PagePool:
             raise ValueError(f"{name} {sequence!r} is already in the pool")
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return ceil_div(tokens, self.page_size)
 
     def _next_free(self, count: int) -> "array[int]":
         if count > len(self._free):

@@ -131,9 +131,7 @@ class Recording:
         return stream
 
     def _last_nodes(self, stream: int) -> list[int]:
-        if not self.device.is_gpu:
-            return self._cpu_last[stream]
-        return [int(node) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
+        return cuda_graph.last_nodes(stream) if self.device.is_gpu else self._cpu_last[stream]
 
     def _follow_on_cpu(self, stream: int) -> int:
         key = len(self.entries)
@@ -171,7 +169,8 @@ class Recording:
                     self.kept += join_recording(device, self.stream, libraries)
                 try:
                     if device.is_gpu:
-                        self._begin_capture()
+                        with device.current():
+                            cuda_graph.begin_capture(self.stream)
                     yield
                 finally:
                     error = device.is_gpu and self._end_capture()
@@ -182,12 +181,6 @@ class Recording:
         finally:
             _idle_streams[device].extend(reversed(self._streams))
             self._streams = []
-
-    def _begin_capture(self) -> None:
-        with self.device.current():
-            # Relaxed, so that a kernel may be loaded and memory allocated on the way.
-            relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            check(cu.cuStreamBeginCapture(self.stream, relaxed))
 
     def _end_capture(self) -> Any:
         with self.device.outside_capture():

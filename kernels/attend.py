@@ -21,7 +21,7 @@ from stepgraph.kernels.plan import StepState
 from stepgraph.kernels.schedule import Schedule, Tiling
 from stepgraph.kernels.structs import Partials, Plan, Results
 from stepgraph.kernels.twins import attend as twin
-from stepgraph.kernels.variant import Variant
+from stepgraph.kernels.variant import Variant, common_config
 from stepgraph.runtime.dtypes import DType
 from stepgraph.runtime.launch import Launch, Template
 from stepgraph.runtime.strided import Strided
@@ -79,17 +79,10 @@ class Layer:
 
 @functools.cache
 def _split_template(variant: Variant, tiling: Tiling) -> Template:
-    config: dict[str, int | str] = {
-        "Query": TYPE_NAMES[variant.dtype],
-        "Stored": TYPE_NAMES[variant.kv_dtype],
-        "kHeadDim": variant.head_dim,
-        "kValueDim": variant.value_dim,
-        "kGroup": variant.group,
+    config = common_config(variant) | {
         "kQueryTokens": variant.query_tokens,
         "kPageSize": variant.page_size,
         "kLayout": variant.layout,
-        "kSoftCap": variant.soft_cap,
-        "kAlibi": variant.alibi,
         "kTree": variant.tree,
         "kWarps": tiling.warps,
         "kTeamWarps": tiling.team_warps,

@@ -4,8 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 from stepgraph.kernels.operands import FOLDER, Values, values_of
-from stepgraph.kernels.plan import Dealing, StepState
-from stepgraph.kernels.schedule import MOST_GROUPS
+from stepgraph.kernels.plan import PLAN, Dealing, StepState
 from stepgraph.kernels.state import PLAN_THREADS
 from stepgraph.kernels.structs import Plan
 from stepgraph.kernels.twins import loop as twin
@@ -23,13 +22,7 @@ Run = read_struct(_FILE, "Run")
 LoopArguments = read_struct(_FILE, "LoopArguments", Room, Planner, Run, Values)
 MOST_ROOMS = len(LoopArguments().rooms)
 _MOST_PLANNERS = len(LoopArguments().planners)  # it plans one after another
-STEER = Template(
-    _FILE,
-    "steer",
-    LoopArguments,
-    twin.steer,
-    {"kThreads": PLAN_THREADS, "kMostGroups": MOST_GROUPS},
-)
+STEER = Template(_FILE, "steer", LoopArguments, twin.steer, PLAN.config)
 _LINE_WORDS = 16  # the host writes one cache line, and the device another
 
 

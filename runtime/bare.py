@@ -1,7 +1,7 @@
 """Driver functions called through ctypes, for the few that every step calls.
 
 `cuda.bindings` makes an enum and a tuple of each result, and an object of each handle. Going past
-it saves about a sixth of a replay's host time.
+it saves host time.
 """
 
 import ctypes

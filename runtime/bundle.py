@@ -6,6 +6,7 @@ Giving each node its arguments and launching the graph takes the host less time 
 from collections.abc import Sequence
 
 from stepgraph.runtime.bare import as_argument, bare, check_status, stream_argument
+from stepgraph.runtime.cuda_graph import begin_capture, last_nodes
 from stepgraph.runtime.driver import check, cu
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.streams import Stream
@@ -18,12 +19,11 @@ class Bundle:
         self._launches = launches  # which own the arguments
         self._nodes = []
         with device.outside_capture():
-            relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            check(cu.cuStreamBeginCapture(stream.handle, relaxed))
+            begin_capture(stream.handle)
             try:
                 for launch in launches:
                     launch.run(stream.handle)
-                    (node,) = check(cu.cuStreamGetCaptureInfo(stream.handle))[3]
+                    (node,) = last_nodes(stream.handle)
                     parameters = launch.node_parameters.getPtr()
                     self._nodes.append((as_argument(node), as_argument(parameters)))
             finally:

@@ -25,6 +25,16 @@ def programmatic_link(source: int, target: int) -> Link:
     return Link(source, target, cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, int(kind))
 
 
+def begin_capture(stream: int) -> None:
+    # Relaxed, so that a kernel may be loaded and memory allocated on the way.
+    check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+
+
+def last_nodes(stream: int) -> list[int]:
+    """Those that the next node on a capturing stream will follow."""
+    return [int(node) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
+
+
 def nodes_of(graph: Any) -> list[int]:
     _, count = check(cu.cuGraphGetNodes(graph, 0))
     return [int(node) for node in check(cu.cuGraphGetNodes(graph, count))[0]] if count else []

@@ -7,9 +7,11 @@ import numpy as np
 
 
 def checked_integer(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r:.60}")
-    if int(value) < least or (most is not None and int(value) > most):
+    if type(value) is not int:  # asking `numbers` is slow for a grid that changes every replay
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r:.60}")
+        value = int(value)
+    if value < least or (most is not None and value > most):
         allowed = f"at least {least}" if most is None else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be {allowed}, got {value}")
     return int(value)

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import given, note, seed
 from hypothesis import strategies as st
 from problems import assert_same_bits
 from prompts import DIFFERENTIABLE, VARIANTS, Prompts, sink_logits
 from test_backward import differentiate
-from test_property import PAGE_SIZES, fp8_scales
+from test_property import PAGE_SIZES, drawing, fp8_scales
 
 DRAWS = {"cpu": 3, "cuda": 10}  # for each variant
 EDGES = [edge + step for edge in (16, 32, 64, 128, 256) for step in (-1, 0, 1)]
@@ -51,14 +51,7 @@ def for_random_calls(check, variant, device, *, forward):
     draws = 0
 
     @seed(VARIANTS.index(variant))
-    @settings(
-        max_examples=DRAWS[device],
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink] if device == "cpu" else [Phase.generate],
-        report_multiple_bugs=False,
-    )
+    @drawing(DRAWS[device], device)
     @given(st.data())
     def run(data):
         nonlocal draws

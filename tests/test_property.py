@@ -120,19 +120,23 @@ def problems(draw, variant):
     return Problem(lengths, g, **step, **options)
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_any_combination(device, variant):
-    draws = 0
-
-    @seed(VARIANTS.index(variant))
-    @settings(
-        max_examples=DRAWS[device],
+def drawing(examples, device):
+    return settings(
+        max_examples=examples,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate, Phase.shrink] if device == "cpu" else [Phase.generate],
         report_multiple_bugs=False,
     )
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_any_combination(device, variant):
+    draws = 0
+
+    @seed(VARIANTS.index(variant))
+    @drawing(DRAWS[device], device)
     @given(
         problem=problems(variant),
         partition_tokens=st.none() | st.sampled_from([37, 64, 256]),

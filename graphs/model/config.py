@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_MOST_LAYERS = 4096
+MOST_LAYERS = 4096
 _DTYPES = ("bfloat16", "float16", "float32")
 # Families whose older files give a window without saying that every nth layer has none.
 _FULL_LAYER_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
@@ -51,8 +51,8 @@ def _head_dim(config: dict[str, Any], query_heads: int) -> int:
 
 def _windows(config: dict[str, Any]) -> tuple[int | None, ...]:
     layers = required(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    if layers > _MOST_LAYERS:
-        raise ValueError(f"num_hidden_layers must be at most {_MOST_LAYERS}, got {layers}")
+    if layers > MOST_LAYERS:
+        raise ValueError(f"num_hidden_layers must be at most {MOST_LAYERS}, got {layers}")
     unused = not flag(config, "use_sliding_window", True) or config.get("sliding_window") == 0
     window = None if unused else count(config, "sliding_window")
     if (kinds := config.get("layer_types")) is not None:

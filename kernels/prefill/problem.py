@@ -7,12 +7,12 @@ from typing import Any
 from stepgraph.kernels.attend import Layer
 from stepgraph.kernels.cache import CHUNK_BYTES, Layout
 from stepgraph.kernels.geometry import Geometry
-from stepgraph.kernels.operands import LARGEST_INT, TYPE_NAMES, Rows, in_units, values_of
+from stepgraph.kernels.operands import LARGEST_INT, Rows, in_units, values_of
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.structs import Problem
 from stepgraph.kernels.prefill.tiling import Heads, Tiling
 from stepgraph.kernels.structs import Results
-from stepgraph.kernels.variant import PrefillVariant
+from stepgraph.kernels.variant import PrefillVariant, common_config
 from stepgraph.runtime.strided import Strided
 
 
@@ -76,16 +76,7 @@ def variant_of(
 
 
 def config_of(variant: PrefillVariant, tiling: Tiling | None = None) -> dict[str, int | str]:
-    config: dict[str, int | str] = {
-        "Query": TYPE_NAMES[variant.dtype],
-        "Stored": TYPE_NAMES[variant.kv_dtype],
-        "kHeadDim": variant.head_dim,
-        "kValueDim": variant.value_dim,
-        "kGroup": variant.group,
-        "kAligned": variant.aligned,
-        "kSoftCap": variant.soft_cap,
-        "kAlibi": variant.alibi,
-    }
+    config = common_config(variant) | {"kAligned": variant.aligned}
     if tiling is None:
         return config
     asynchronous = variant.aligned and variant.dtype == variant.kv_dtype

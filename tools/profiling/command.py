@@ -10,6 +10,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from stepgraph.graphs.model.config import MOST_LAYERS
+from stepgraph.kernels.geometry import MAX_BATCH
 from stepgraph.tools.bench.lengths import read_lengths
 from stepgraph.tools.bench.session import DeviceOption, check_output, choose_device
 from stepgraph.tools.profiling import measure
@@ -18,9 +20,6 @@ from stepgraph.tools.profiling.script import profile_script
 from stepgraph.tools.profiling.step import ShapedStep
 from stepgraph.tools.profiling.table import SLOWEST, render_table
 from stepgraph.tools.shape import Shape, with_shape_flags
-
-_MOST_LAYERS = 4096
-_MOST_ROWS = 1 << 20
 
 _Show = Callable[[Profile], None]
 
@@ -114,7 +113,7 @@ def profile(
     load: Annotated[Path | None, Option(help="Show a saved profile. Nothing runs.")] = None,
     device: DeviceOption = None,
     batch: Annotated[
-        int | None, Option(min=1, max=_MOST_ROWS, help="Default: 8; on the CPU, 3.")
+        int | None, Option(min=1, max=MAX_BATCH, help="Default: 8; on the CPU, 3.")
     ] = None,
     length: Annotated[int | None, Option(min=1, help="Default: 2048; on the CPU, 200.")] = None,
     lengths: Annotated[
@@ -123,7 +122,7 @@ def profile(
     column: Annotated[str | None, Option(help="Of --lengths: a name, or a number from 1.")] = None,
     layers: Annotated[
         int | None,
-        Option(min=1, max=_MOST_LAYERS, help="Default: the model's, or 32."),
+        Option(min=1, max=MOST_LAYERS, help="Default: the model's, or 32."),
     ] = None,
     window: Annotated[int | None, Option(min=1, help="Of every layer.")] = None,
 ) -> None:
