@@ -34,6 +34,7 @@ class Launch:
     # What a loop must know: the step's plan that the kernel fills, or that it follows.
     writes_plan: object = None
     reads_plan: object = None
+    queries: tuple[int, ...] = ()  # with `reads_plan`: the axes of q before its heads
     # For PDL, of a kernel that writes no plan and releases the next only after its own wait: the
     # plan by which new tokens were stored in the KV cache just before it, or None if none were.
     chainable = False

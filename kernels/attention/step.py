@@ -2,6 +2,8 @@
 
 import ctypes
 import itertools
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from stepgraph.kernels.attention.block_table import KeyRange, distinct_slots
@@ -15,6 +17,9 @@ from stepgraph.runtime.launch import Launch
 
 PLAN_THREADS = 256
 _MAX_ROW_BLOCKS = 1024
+
+# The profiler sets it, so that a launch's cost reads an earlier step's copy of `memory`.
+snapshot_of: ContextVar[Callable[["PlanState"], Strided]] = ContextVar("snapshot_of")
 
 
 def section_bytes(geometry: Geometry, **sizes: int) -> dict[str, int]:
@@ -32,6 +37,7 @@ class PlanState:
     """The table, plan and error flags. Zeroed memory is the step in which every row is empty."""
 
     queries_name: str  # of the argument that says which queries a row has
+    shares_prefixes = False  # whether a page that several rows hold is read once
 
     def __init__(
         self, geometry: Geometry, memory: Strided, struct: Any, sections: dict[str, int]
@@ -61,7 +67,7 @@ class PlanState:
     def download(self, section: str, struct: Any) -> Any:
         """A copy on the host of a section, as an array of `struct`. It waits for the device."""
         start, size = self._spans[section]
-        data = Array.of(self.memory.part(start, (size,))).numpy()
+        data = Array.of(self._readable().part(start, (size,))).numpy()
         return (struct * (size // ctypes.sizeof(struct))).from_buffer(data)
 
     def distinct_keys(self, ranges: list[KeyRange], page_size: int) -> int:
@@ -69,8 +75,12 @@ class PlanState:
         if not ranges:
             return 0
         shape = 1 + max(row for row, _, _ in ranges), self.geometry.table_columns
-        table = Array.of(self.sections["table"].part(0, shape, INT32)).numpy()
+        table = Array.of(self._readable().part(self._spans["table"][0], shape, INT32)).numpy()
         return distinct_slots(table, ranges, page_size)
+
+    def _readable(self) -> Strided:
+        earlier = snapshot_of.get(None)
+        return self.memory if earlier is None else earlier(self)
 
 
 class LoopState(PlanState):

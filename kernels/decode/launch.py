@@ -203,6 +203,6 @@ def decode_launches(
     merge = merge_launch(
         schedule, device, fields, lambda: Cost(merge_bytes(state, schedule)), schedule.slots
     )
-    split.reads_plan = state
+    split.reads_plan, split.queries = state, layer.q.shape[:-2]
     merge.stored_by = None if layer.options.new_k is None else state
     return split, merge

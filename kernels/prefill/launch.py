@@ -76,6 +76,7 @@ def forward_launches(call: PrefillCall, partials: Any = None) -> list[Launch]:
         programmatic=splits and stores,
     )
     attend.reads_plan = call.state if call.paged else None
+    attend.queries = call.layer.q.shape[:-2]
     if options.new_k is None or options.new_v is None or not stores:
         return [attend]
     cost = Cost(options.new_k.nbytes + options.new_v.nbytes + call.tokens * cache.token_bytes)

@@ -81,7 +81,7 @@ class PrefillState(PlanState):
         table: Strided | None,
         q: Strided | None = None,
     ) -> Launch:
-        return self._launch(
+        launch = self._launch(
             q,
             lengths=vector_view(lengths),
             rows=lengths.size,
@@ -89,6 +89,8 @@ class PrefillState(PlanState):
             snapshot=self.sections["snapshot"],
             table=whole_table(table, self.geometry.table_columns),
         )
+        launch.writes_plan = self
+        return launch
 
     def even_launch(self, q: Strided) -> Launch:
         """Plans for `q` from the snapshot that the last update took."""
