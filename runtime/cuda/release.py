@@ -1,6 +1,7 @@
 """All that differs between CUDA 12 and 13. The installed `cuda.bindings` says which is in use."""
 
 import ctypes
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -73,6 +74,10 @@ def _installed_12(part: str) -> Path | None:
         return None
 
 
+# NVRTC is loaded before its builtins, so another thread could compile between the two.
+_loading = threading.Lock()
+
+
 def load_library(part: str) -> str | None:
     """Its path, or None if it is missing. One that the process has loaded already is kept."""
     if _IS_12:
@@ -80,7 +85,8 @@ def load_library(part: str) -> str | None:
             return None
         ctypes.CDLL(str(path))
     try:
-        return str(pathfinder.load_nvidia_dynamic_lib(part).abs_path)
+        with _loading:
+            return str(pathfinder.load_nvidia_dynamic_lib(part).abs_path)
     except pathfinder.DynamicLibNotFoundError:
         return None
 
