@@ -1,10 +1,10 @@
 """The launch cache: eager calls on PyTorch tensors, without checking and packing each time.
 
 Checks and launches depend on a tensor only through its signature: dtype, shape, strides, device,
-sign and alignment. So they are made once for each combination of signatures and numbers, and a call
-only writes its addresses to the fields that the launches bind. Nothing is remembered of any one
-tensor, so there is nothing to go stale or to keep alive. Only whether a result overlaps another
-argument depends on addresses, and each call looks at that.
+sign, alignment, and which others start at its address. So they are made once for each combination
+of signatures and numbers, and a call only writes its addresses to the fields that the launches
+bind. Nothing is remembered of any one tensor, so there is nothing to go stale or to keep alive.
+Only whether a result overlaps another argument depends on addresses, and each call looks at that.
 
 Reading the signatures in Python would take longer than the launches. The guard and the allocator
 here are those of `torch.compile`, which are private. If a PyTorch lacks them, nothing is cached.
@@ -200,6 +200,7 @@ class LaunchCache:
             pick_tensors,
             pick_constants(values),
             aligned or (*(p % _ALIGNMENT for p in pointers),),
+            len({*pointers}) == len(pointers) or (*map(pointers.index, pointers),),
         )
         try:
             if (prepared := self._latest.get(key)) is None or not prepared.fits(*tensors):

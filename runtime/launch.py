@@ -31,6 +31,7 @@ class Launch:
     device. `cpu_kernel` replaces the template's.
     """
 
+    name: str | None = None  # of its node in a graph, in place of the kernel's
     # What a loop must know: the step's plan that the kernel fills, or that it follows.
     writes_plan: object = None
     reads_plan: object = None

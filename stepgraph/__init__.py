@@ -10,6 +10,7 @@ from stepgraph.graphs.attention.decode import DecodeAttention, decode, workspace
 from stepgraph.graphs.attention.mixed import Attention
 from stepgraph.graphs.attention.planned import StepError
 from stepgraph.graphs.attention.prefill import PrefillAttention, dense_attention, prefill
+from stepgraph.graphs.attention.sparse import sparse_attention
 from stepgraph.graphs.cache.allocator import OutOfPages
 from stepgraph.graphs.cache.batch import Batch
 from stepgraph.graphs.cache.page_pool import PagePool
@@ -87,6 +88,7 @@ __all__ = [
     "rope",
     "rope_backward",
     "scope",
+    "sparse_attention",
     "synchronize",
     "workspace_size",
     "zeros",

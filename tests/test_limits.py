@@ -68,7 +68,7 @@ def test_the_table():
 )
 @pytest.mark.parametrize(
     ("flag", "most"),
-    [("--query-heads", 4096), ("--head-dim", 256), ("--query-tokens", 16), ("--page-size", 2**29)],
+    [("--query-heads", 4096), ("--head-dim", 576), ("--query-tokens", 16), ("--page-size", 2**29)],
 )
 def test_the_shape_flags(words, flag, most):
     assert f"to {most:,}, got {most + 8}" in refusal(*words, flag, most + 8)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepgraph.graphs.attention.step import Step
-from stepgraph.graphs.checks import checked_cache
+from stepgraph.graphs.checks import checked_cache, latent_values
 from stepgraph.kernels.attention.call import LayerCall
 from stepgraph.kernels.attention.geometry import MAX_LENGTH, Geometry, make_geometry
 from stepgraph.kernels.attention.kv_cache import KvCache
@@ -16,10 +16,10 @@ from stepgraph.runtime.arrays.views import view
 from stepgraph.runtime.cuda.device import Device
 
 
-def checked_queries(q: Any, wanted: str) -> Strided:
+def checked_queries(q: Any, wanted: str, axes: tuple[int, ...] = (3, 4)) -> Strided:
     """For the functions that take their geometry from their arrays."""
     queries = checked(q, "q", view(q, "q").place, FLOAT_DTYPES)
-    if queries.ndim not in (3, 4):
+    if queries.ndim not in axes:
         raise ValueError(f"q must have shape {wanted}, got {queries.shape}")
     return queries
 
@@ -44,28 +44,65 @@ def geometry_of(q: Strided, cache: KvCache, step: Step, batch: int, **options: A
 
 
 def check_fits(cache: KvCache, geometry: Geometry) -> None:
-    for name, size, found, wanted in (
-        ("k_pages", "page_size", cache.page_size, geometry.page_size),
-        ("k_pages", "kv_heads", cache.heads, geometry.kv_heads),
-        ("k_pages", "head_dim", cache.head_dim, geometry.head_dim),
-        ("v_pages", "value_dim", cache.value_dim, geometry.value_dim),
+    for size, found, wanted in (
+        ("page_size", cache.page_size, geometry.page_size),
+        ("kv_heads", cache.heads, geometry.kv_heads),
+        ("head_dim", cache.head_dim, geometry.head_dim),
     ):
         if found != wanted:
-            shape = (cache.keys if name == "k_pages" else cache.values).shape
-            raise ValueError(f"{name} {shape} has {size} {found}, but must have {wanted}")
+            raise ValueError(
+                f"k_pages {cache.keys.shape} has {size} {found}, but must have {wanted}"
+            )
 
 
 def checked_paged(
-    q: Strided, k_pages: Any, v_pages: Any, kv_dtype: DType | None, options: Options[Any]
+    q: Strided,
+    k_pages: Any,
+    v_pages: Any,
+    kv_dtype: DType | None,
+    options: Options[Any],
+    value_dim: Any = None,
+    *,
+    backward: bool = False,
 ) -> KvCache:
-    return checked_cache(k_pages, v_pages, q.place, kv_dtype, written=options.new_k is not None)
+    """A view of the keys is latent values, unless it has new tokens or gradients of its own."""
+    cache = checked_cache(
+        k_pages,
+        view(v_pages, "v_pages") if backward else v_pages,
+        q.place,
+        kv_dtype,
+        written=options.new_k is not None,
+        value_dim=_value_dim(value_dim, options.out) if v_pages is None else None,
+        finds_latent=not backward and options.new_v is None,
+    )
+    _check_value_dim(value_dim, cache, "v_pages")
+    return cache
 
 
-def checked_dense(q: Any, k: Any, v: Any, window: int | None) -> tuple[Geometry, Strided, KvCache]:
+def _value_dim(given: Any, out: Any) -> Any:
+    """Of latent values; None for the keys' own."""
+    return given if given is not None or out is None else (None, *view(out, "out").shape)[-1]
+
+
+def _check_value_dim(given: Any, cache: KvCache, name: str) -> None:
+    if given is not None and given != cache.value_dim:
+        raise ValueError(
+            f"{name} {cache.values.shape} has value_dim {cache.value_dim}, but must have {given}"
+        )
+
+
+def checked_dense(
+    q: Any, k: Any, v: Any, window: int | None, value_dim: Any, out: Any
+) -> tuple[Geometry, Strided, KvCache]:
     """Unpaged keys and values, as a cache in which each row is one page."""
-    device = view(q, "q").place
+    device, latent = view(q, "q").place, v is None
     q = checked(q, "q", device, FLOAT_DTYPES)
-    k, v = checked(k, "k", device, [q.dtype]), checked(v, "v", device, [q.dtype])
+    k = checked(k, "k", device, [q.dtype])
+    v = (
+        latent_values(k, _value_dim(value_dim, out), "k")
+        if latent
+        else checked(v, "v", device, [q.dtype])
+    )
     for name, array in ("q", q), ("k", k), ("v", v):
         if array.ndim != 4:
             raise ValueError(f"{name} must be [batch, tokens, heads, dim], got {array.shape}")
@@ -84,13 +121,19 @@ def checked_dense(q: Any, k: Any, v: Any, window: int | None) -> tuple[Geometry,
         max_length=max(1, k.shape[1]),
         window=window,
     )
-    return geometry, q, KvCache(k, v, q.dtype)
+    _check_value_dim(value_dim, cache := KvCache(k, v, q.dtype, latent), "v")
+    return geometry, q, cache
 
 
 def checked_call(
-    q: Strided, cache: KvCache, options: Options[Any], *, backward: bool = False
+    q: Strided,
+    cache: KvCache,
+    options: Options[Any],
+    *,
+    backward: bool = False,
+    padded: bool = False,
 ) -> LayerCall:
-    call = LayerCall(q, cache, checked_options(options, q, cache, backward=backward))
+    call = LayerCall(q, cache, checked_options(options, q, cache, backward=backward, padded=padded))
     out, lse = call.options.out, call.options.lse
     if not backward and (out is not None or lse is not None):
         # A query is read before its own result is written, so `out` may be `q` itself.

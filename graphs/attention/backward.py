@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stepgraph.graphs.attention.prefill import Prefill, checked_dense_attention, checked_prefill
+from stepgraph.kernels.attention.geometry import NARROW_DIM
 from stepgraph.kernels.attention.kv_cache import KvCache
 from stepgraph.kernels.attention.kv_format import is_quantised
 from stepgraph.kernels.attention.options import Options
@@ -13,9 +14,10 @@ from stepgraph.kernels.backward.launch import (
     backward_limits,
     scratch_floats,
 )
+from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.problem import PrefillCall, token_count
 from stepgraph.runtime.arrays.checks import check_apart, checked
-from stepgraph.runtime.arrays.dtypes import FLOAT32
+from stepgraph.runtime.arrays.dtypes import FLOAT32, UINT8
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.eager import run_function
 from stepgraph.runtime.launch import Launch
@@ -34,10 +36,11 @@ class Backward(NamedTuple):
         return self.forward.arrays
 
     def prepare(self, context: Context) -> list[Launch]:
-        geometry, layer, causal, step, _ = self.forward
+        geometry, layer, causal, step, *_ = self.forward
         q, cache, sinks = layer.q, layer.cache, layer.options.sinks
         limits = backward_limits(geometry, token_count(q), q.place.properties)
-        state, planning = self.forward.plan_in_scratch(context, limits)
+        state = PrefillState(limits, context.scratch((limits.size,), UINT8))
+        planning = self.forward.plan_launch(context, state)
         dq, dk, dv = (
             context.result(like, like.shape, like.dtype) if given is None else given
             for given, like in zip(self.results, (q, cache.keys, cache.values), strict=True)
@@ -53,6 +56,10 @@ def _checked_backward(forward: Prefill, d_out: Any, **targets: Any) -> Backward:
     call, kv_dtype = forward.call, forward.geometry.kv_dtype
     if is_quantised(kv_dtype):
         raise TypeError(f"k_pages must have q's dtype for gradients, got {kv_dtype}")
+    if (widest := max(call.cache.head_dim, call.cache.value_dim)) > NARROW_DIM:
+        raise ValueError(
+            f"for gradients, head_dim and value_dim must be at most {NARROW_DIM}, got {widest}"
+        )
     if call.options.out is None or call.options.lse is None:
         raise TypeError("out and lse must be those of the forward call, got None")
     device, inputs = call.q.place, (call.q, call.cache.keys, call.cache.values)
@@ -107,7 +114,19 @@ def prefill_backward(
         Options(out, lse, scale, sinks, soft_cap, alibi_slopes),
         (dq, dk_pages, dv_pages),
     )
-    forward = q, k_pages, v_pages, block_table, lengths, query_starts, causal, window, None, False
+    forward = (
+        q,
+        k_pages,
+        v_pages,
+        block_table,
+        lengths,
+        query_starts,
+        causal,
+        window,
+        None,
+        None,
+        False,
+    )
     made = run_function(_checked_paged, (d_out, *targets, *forward, *options), stream)
     return with_made(targets, made)
 
@@ -133,7 +152,7 @@ def dense_attention_backward(
 ) -> tuple[Any, ...]:
     """The gradients of `dense_attention`: `(dq, dk, dv)`, and `d_sinks` if there are sinks."""
     options, targets = Options(out, lse, scale, sinks, soft_cap, alibi_slopes), (dq, dk, dv)
-    forward = q, k, v, causal, window, False
+    forward = q, k, v, causal, window, None, False
     return with_made(
         targets, run_function(_checked_dense, (d_out, *targets, *forward, *options), stream)
     )

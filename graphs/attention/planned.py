@@ -36,6 +36,7 @@ class StepError(RuntimeError):
 
 class PlannedAttention:
     _state: Any
+    _workspace: Strided
     _checked: Callable[..., Operation]  # of `_attend`'s values
 
     def __init__(self, state: PlanState, *owns: Strided) -> None:
@@ -81,25 +82,30 @@ class PlannedAttention:
         self.close()
 
     def _release(self) -> None:
-        del self._state, self._updater, self._cache
+        del self._state, self._updater, self._cache, self._workspace
 
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"this {type(self).__name__} is closed")
 
     def _update_if_plain(self, lengths: Any, table: Any, starts: Any, stream: object) -> bool:
-        if type(lengths) is not np.ndarray or self._library is None:
+        if self._library is None:
             return False
-        handle = direct_stream(self._device, stream, self._library)
-        return handle is not None and self._updater.update_if_plain(handle, lengths, table, starts)
+        if (handle := direct_stream(self._device, stream, self._library)) is None:
+            return False
+        if type(lengths) is np.ndarray:
+            return self._updater.update_if_plain(handle, lengths, table, starts)
+        return self._updater.update_if_like_last(handle, (lengths, table, starts))
 
-    def _update(self, step: Step, stream: object) -> None:
+    def _update(self, step: Step, given: tuple[Any, Any, Any], stream: object) -> None:
         with Queue(self._device, stream, self._library or library_of(step)) as queue:
             self._updater.update(queue, step)
             if queue.recorder is not None:
                 self._graphs.add(queue.recorder)
-            elif self._library is None and self._first_update and not queue.capturing:
-                self._first_update.record(queue.stream)
+            elif not queue.capturing:
+                self._updater.remember(step, given)
+                if self._library is None and self._first_update:
+                    self._first_update.record(queue.stream)
 
     def _attend(self, values: tuple[Any, ...], out: Any, stream: object) -> Any:
         """Enqueues a layer's call on q, K, V and the `Options`, and returns its `out`."""

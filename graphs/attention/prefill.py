@@ -1,6 +1,7 @@
 """Prefill: `PrefillAttention`, which is planned once a step, `prefill` and `dense_attention`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from stepgraph.graphs.attention.arguments import (
     checked_paged,
     checked_queries,
     geometry_of,
+    own_workspace,
 )
 from stepgraph.graphs.attention.planned import PlannedAttention
 from stepgraph.graphs.attention.step import (
@@ -21,30 +23,29 @@ from stepgraph.graphs.attention.step import (
     check_rows,
     checked_ragged_step,
 )
-from stepgraph.kernels.attention.call import LayerCall, variant_of
+from stepgraph.kernels.attention.call import LayerCall
 from stepgraph.kernels.attention.geometry import Geometry, make_geometry
 from stepgraph.kernels.attention.kv_format import get_kv_dtype
 from stepgraph.kernels.attention.options import Options
-from stepgraph.kernels.prefill.launch import (
-    forward_launches,
-    forward_limits,
-    forward_template,
-    store_template,
-)
-from stepgraph.kernels.prefill.plan import PREFILL_PLAN, Limits, PrefillState
+from stepgraph.kernels.mixed.launch import mixed_launches, mixed_templates
+from stepgraph.kernels.mixed.plan import MixedLimits, MixedState, mixed_limits, whole_limits
+from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.problem import PrefillCall, token_count
 from stepgraph.runtime.arrays.checks import checked
 from stepgraph.runtime.arrays.copy import copy_template
 from stepgraph.runtime.arrays.dtypes import INT64, UINT8
 from stepgraph.runtime.arrays.strided import Strided
-from stepgraph.runtime.arrays.views import is_tensor
-from stepgraph.runtime.cuda.device import get_device
+from stepgraph.runtime.arrays.views import is_tensor, view
+from stepgraph.runtime.cuda.device import Device, get_device
+from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.runtime.cuda.nvtx import ranged
 from stepgraph.runtime.eager import run_function
 from stepgraph.runtime.jit.template import load
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.operation import Context, Operation, with_made
 from stepgraph.runtime.scalars import checked_flag, checked_integer
+
+_SHORT_ROWS = 1024  # under this many keys, no row is worth a merge and a kernel more to compile
 
 
 class Prefill(NamedTuple):
@@ -53,8 +54,9 @@ class Prefill(NamedTuple):
     geometry: Geometry
     call: LayerCall
     causal: bool
-    plan: PrefillState | Step | None
+    plan: MixedState | Step | None
     return_lse: bool = False
+    workspace: Strided | None = None
 
     @property
     def arrays(self) -> Sequence[Any]:
@@ -65,22 +67,39 @@ class Prefill(NamedTuple):
         return self.call.options.out, self.call.options.lse
 
     def prepare(self, context: Context) -> list[Launch]:
-        q, state = self.call.q, self.plan
-        if isinstance(state, PrefillState):
-            planning = [state.even_launch(q)] if q.ndim == 4 else []
-        else:
-            limits = forward_limits(self.geometry, token_count(q), q.place.properties)
-            state, *planning = self.plan_in_scratch(context, limits)
+        q, state, workspace, planning = self.call.q, self.plan, self.workspace, []
+        if not isinstance(state, MixedState):
+            limits = self._limits()
+            # The plan writes all of the state that is read, so it need not start as zeros.
+            state = MixedState(limits, context.scratch((limits.size,), UINT8), self.causal)
+            planning = [self.plan_launch(context, state)]
+            if limits.merges:
+                workspace = context.scratch((limits.workspace_bytes,), UINT8)
+        elif q.ndim == 4:
+            limits = replace(state.limits, second_bytes=0)
+            state = MixedState(limits, state.sections["second"], self.causal, owner=state)
+            planning = [state.even_launch(q)]
         call = self.call.with_results(context, self.return_lse)
         paged = self.plan is not None
-        return [*planning, *forward_launches(PrefillCall(state, call, self.causal, paged))]
+        return [*planning, *mixed_launches(PrefillCall(state, call, self.causal, paged), workspace)]
 
-    def plan_in_scratch(self, context: Context, limits: Limits) -> tuple[PrefillState, Launch]:
-        """The launch writes all of the state that is read, so it need not start as zeros."""
-        state = PrefillState(limits, context.scratch((limits.size,), UINT8))
+    def plan_launch(self, context: Context, state: PrefillState) -> Launch:
         if isinstance(self.plan, Step):
-            return state, state.launch(*self.plan.on_device(context.upload, state), self.call.q)
-        return state, state.unpaged_launch(self.call.q, self.call.cache.page_size)
+            return state.launch(*self.plan.on_device(context.upload, state), self.call.q)
+        return state.unpaged_launch(self.call.q, self.call.cache.page_size)
+
+    def _limits(self) -> MixedLimits:
+        """A recording keeps each call's scratch memory, so a function splits for one wave only."""
+        q, geometry, paged = self.call.q, self.geometry, self.plan is not None
+        tokens, properties = token_count(q), q.place.properties
+        whole = whole_limits(geometry, tokens, properties)
+        tiles = ceil_div(tokens * geometry.query_heads, whole.tile_queries)
+        if geometry.max_length < _SHORT_ROWS or (
+            not paged and 2 * tiles > properties.multiprocessors
+        ):
+            return whole
+        streams = paged and q.shape[1:-2] in [(), (1,)]
+        return mixed_limits(geometry, tokens, properties, waves=1, streams=streams)
 
 
 def _check_ragged_or_even(shape: tuple[int, ...], has_starts: bool) -> None:
@@ -99,7 +118,7 @@ class PrefillAttention(PlannedAttention):
     and `max_tokens` queries between them.
     """
 
-    _state: PrefillState
+    _state: MixedState
     _needs_starts = 3  # a q of this many axes
 
     def __init__(
@@ -133,18 +152,24 @@ class PrefillAttention(PlannedAttention):
         )
         max_tokens = checked_integer(max_tokens, "max_tokens")
         causal = checked_flag(causal, "causal")
-        place, variant = get_device(device), variant_of(geometry)
-        limits = forward_limits(geometry, max_tokens, place.properties)
-        attend = (
-            forward_template(variant, place.properties, geometry.max_length),
-            store_template(variant),
-        )
-        load([*attend, PREFILL_PLAN, copy_template(16)], place)
-        self._open(PrefillState(limits, Strided.allocate(place, (limits.size,), UINT8)), causal)
+        place = get_device(device)
+        make_limits = whole_limits if geometry.max_length < _SHORT_ROWS else mixed_limits
+        self._open(MixedState, make_limits(geometry, max_tokens, place.properties), causal, place)
 
-    def _open(self, state: PrefillState, causal: bool, *owns: Strided) -> None:
-        super().__init__(state, *owns)
-        self._max_tokens, self._causal = state.limits.max_tokens, causal
+    def _open(
+        self,
+        kind: type[MixedState],
+        limits: MixedLimits,
+        causal: bool,
+        place: Device,
+        workspace: Any = None,
+    ) -> None:
+        self._workspace = own_workspace(workspace, limits.workspace_bytes, place)
+        load([*mixed_templates(limits, place.properties), copy_template(16)], place)
+        limits = limits.with_second(limits.sections)  # for an even q
+        state = kind(limits, Strided.allocate(place, (limits.size,), UINT8), causal)
+        super().__init__(state, self._workspace)
+        self._max_tokens, self._causal = limits.max_tokens, causal
         self._refused_axes = 0  # of a q that does not fit the last update
 
     @ranged("update")
@@ -162,11 +187,15 @@ class PrefillAttention(PlannedAttention):
         """
         self._check_open()
         arrays = lengths, block_table, query_starts
-        plain = query_starts is None or are_plain_starts(query_starts, lengths, self._max_tokens)
+        plain = (
+            type(lengths) is not np.ndarray
+            or query_starts is None
+            or are_plain_starts(query_starts, lengths, self._max_tokens)
+        )
         has_rows = plain and self._update_if_plain(*arrays, stream)
         if not has_rows:
             step = checked_ragged_step(self._device, *arrays, self._max_tokens, "max_tokens")
-            self._update(step, stream)
+            self._update(step, arrays, stream)
             has_rows = step.lengths.size > 0
         self._state.has_starts = has_starts = query_starts is not None
         self._refused_axes = (4 if has_starts else self._needs_starts) if has_rows else 0
@@ -194,7 +223,10 @@ class PrefillAttention(PlannedAttention):
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
                   new_k, new_v, k_scale, v_scale)  # fmt: skip
-        if self._had_tensors and is_tensor(q) and q.ndim == self._refused_axes:
+        return self._call(values, out, stream)
+
+    def _call(self, values: tuple[Any, ...], out: Any, stream: object) -> Any:
+        if self._had_tensors and is_tensor(q := values[0]) and q.ndim == self._refused_axes:
             self._had_tensors = False  # so that the general path judges it
         return self._attend(values, out, stream)
 
@@ -215,12 +247,12 @@ class PrefillAttention(PlannedAttention):
             raise ValueError(f"q has {shape[0]} rows, but max_batch is {geometry.max_batch}")
         if (tokens := token_count(queries)) > self._max_tokens:
             raise ValueError(f"q has {tokens} tokens, but max_tokens is {self._max_tokens}")
-        cache = checked_paged(queries, k_pages, v_pages, geometry.kv_dtype, options)
+        cache = checked_paged(
+            queries, k_pages, v_pages, geometry.kv_dtype, options, geometry.value_dim
+        )
         check_fits(cache, geometry)
-        return self._operation(checked_call(queries, cache, options))
-
-    def _operation(self, call: LayerCall) -> Operation:
-        return Prefill(self._geometry, call, self._causal, self._state)
+        call = checked_call(queries, cache, options)
+        return Prefill(geometry, call, self._causal, self._state, workspace=self._workspace)
 
 
 def checked_prefill(
@@ -233,6 +265,7 @@ def checked_prefill(
     causal: bool,
     window: int | None,
     kv_dtype: Any,
+    value_dim: int | None,
     return_lse: bool,
     *given: Any,
     backward: bool = False,
@@ -243,7 +276,7 @@ def checked_prefill(
     _check_ragged_or_even(queries.shape, starts is not None)
     device, even, tokens = queries.place, starts is None, token_count(queries)
     stored = None if kv_dtype is None else get_kv_dtype(kv_dtype, queries.dtype)
-    cache = checked_paged(queries, k_pages, v_pages, stored, options)
+    cache = checked_paged(queries, k_pages, v_pages, stored, options, value_dim, backward=backward)
     step = checked_ragged_step(device, lengths, block_table, starts, tokens, "the tokens of q")
     batch = queries.shape[0] if even else step.lengths.size
     geometry = geometry_of(queries, cache, step, batch, window=window)
@@ -263,13 +296,16 @@ def checked_dense_attention(
     v: Any,
     causal: bool,
     window: int | None,
+    value_dim: int | None,
     return_lse: bool,
     *given: Any,
     backward: bool = False,
 ) -> Prefill:
     options = Options(*given)
     causal = checked_flag(causal, "causal")
-    geometry, queries, cache = checked_dense(q, k, v, window)
+    geometry, queries, cache = checked_dense(
+        q, k, view(v, "v") if backward else v, window, value_dim, options.out
+    )
     call = checked_call(queries, cache, options, backward=backward)
     return Prefill(geometry, call, causal, None, bool(return_lse))
 
@@ -296,6 +332,7 @@ def prefill(
     v_scale: Any = None,
     window: int | None = None,
     kv_dtype: Any = None,
+    value_dim: int | None = None,
     stream: object = None,
 ) -> Any:
     """`PrefillAttention`'s `update` and call in one. Returns `out`, or `(out, lse)`.
@@ -307,7 +344,7 @@ def prefill(
     )
     step = q, k_pages, v_pages, block_table, lengths, query_starts
     made = run_function(
-        checked_prefill, (*step, causal, window, kv_dtype, return_lse, *options), stream
+        checked_prefill, (*step, causal, window, kv_dtype, value_dim, return_lse, *options), stream
     )
     return with_made((out, lse), made) if return_lse else with_made([out], made)[0]
 
@@ -326,14 +363,15 @@ def dense_attention(
     soft_cap: float | None = None,
     alibi_slopes: Any = None,
     window: int | None = None,
+    value_dim: int | None = None,
     stream: object = None,
 ) -> Any:
-    """Attention over `[batch, tokens, heads, dim]` arrays with any strides, in two launches.
+    """Attention over `[batch, tokens, heads, dim]` arrays with any strides.
 
     The queries are the last tokens of their row. Returns `out`, or `(out, lse)`.
     """
     options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes)
     made = run_function(
-        checked_dense_attention, (q, k, v, causal, window, return_lse, *options), stream
+        checked_dense_attention, (q, k, v, causal, window, value_dim, return_lse, *options), stream
     )
     return with_made((out, lse), made) if return_lse else with_made([out], made)[0]

@@ -16,13 +16,30 @@ from stepgraph.kernels.attention.block_table import whole_table
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import INDEX_DTYPES, KINDS, VectorView
 from stepgraph.runtime.arrays.dtypes import INT32, INT64, HostArray
+from stepgraph.runtime.arrays.libraries import FOREIGN
 from stepgraph.runtime.arrays.strided import Strided
-from stepgraph.runtime.lifetime import Footprint
+from stepgraph.runtime.arrays.views import is_tensor
+from stepgraph.runtime.lifetime import Footprint, usage_of
 from stepgraph.runtime.queue import Queue
 
 _NO_TABLE = 0, 0
 _UNSIGNED = {dtype: np.dtype(f"u{dtype.itemsize}") for dtype in INDEX_DTYPES}
+_ITEM_BYTES = [dtype.itemsize for dtype in KINDS]
 _KINDS = {dtype: KINDS.index(dtype) for dtype in INDEX_DTYPES}
+
+
+def _signature(array: Any) -> tuple[Any, ...] | None:
+    """All that the checks see of an array on the device, and its address. None for other things."""
+    if isinstance(array, Strided):
+        if array.library is FOREIGN:  # its producer must be waited for
+            return None
+        return (array.place, array.dtype, array.shape, array.strides), array.pointer, array.owner
+    if not (is_tensor(array) and array.is_cuda) or array.is_nested or array.is_neg():
+        return None
+    try:
+        return (array.device, array.dtype, array.shape, array.stride()), array.data_ptr(), None
+    except RuntimeError:  # it has no plain memory
+        return None
 
 
 class Updater:
@@ -35,7 +52,7 @@ class Updater:
         self._ring = Ring(
             state.memory, 8 * geometry.max_batch * self._columns + row_bytes, 2 * row_bytes
         )
-        self._footprint = Footprint(state.memory.place, [state.memory])
+        self._footprint = Footprint(state.memory.place, [None, state.memory])
         self._mirror = Mirror()
         self._table_shape: tuple[int, ...] = _NO_TABLE
         # Once a graph can write the table, the host never knows again what it holds.
@@ -53,6 +70,9 @@ class Updater:
         self._queries: Any = None
         self._checked_shapes: object = None  # of the last plain step, and the length they allow
         self._longest = 0
+        # If the last step was all on the device: its arrays' signatures, and their fields.
+        self._last_signatures: list[Any] | None = None
+        self._views = args.lengths, args.table.whole, args.queries
 
     def update_if_plain(
         self, stream: int, lengths: HostArray, table: Any, starts: HostArray | None = None
@@ -74,14 +94,46 @@ class Updater:
         magnitudes = lengths.view(unsigned)  # a negative length reads as a huge one
         if magnitudes.item(magnitudes.argmax()) > self._longest:
             return False
-        timeline = self._footprint.on(stream)
+        timeline, self._last_signatures = self._footprint.on(stream), None
         self._send(stream, lengths, table, starts)
         if timeline.eager:
             timeline.mark()
         return True
 
+    def update_if_like_last(self, stream: int, arrays: tuple[Any, Any, Any]) -> bool:
+        """Takes arrays on the device that differ from the last step's only in their addresses."""
+        if (last := self._last_signatures) is None:
+            return False
+        changes = []
+        for array, expected, field in zip(arrays, last, self._views, strict=True):
+            if array is None and expected is None:
+                continue
+            found = _signature(array)
+            if found is None or found[0] != expected or found[1] % _ITEM_BYTES[field.kind]:
+                return False
+            changes.append((field, *found[1:]))
+        timeline = self._footprint.on(stream)
+        for field, pointer, owner in changes:
+            field.data = pointer
+            if owner is not None:
+                usage_of(owner, self._plan.device).timelines.add(timeline)
+        self._plan.run(stream)
+        if timeline.eager:
+            timeline.mark()
+        return True
+
+    def remember(self, step: Step, given: tuple[Any, Any, Any]) -> None:
+        """After an eager `update` of the `step` that these arguments were found to be."""
+        signatures = [each and each[0] for each in map(_signature, given)]
+        pairs = zip(step, signatures, strict=True)
+        if step.lengths.size and all(
+            x is None or (isinstance(x, Strided) and found) for x, found in pairs
+        ):
+            self._last_signatures = signatures
+
     def update(self, queue: Queue, step: Step) -> None:
         lengths, table, queries = step
+        self._last_signatures = None
         known = None if self._table_in_graph or queue.capturing else self._table_shape
         check_limits(step, self._geometry, known if table is None else table.shape)
         if not queue.capturing:

@@ -7,19 +7,19 @@ import numpy as np
 
 from stepgraph.graphs.checks import Indices, checked_cache, checked_indices, on_device
 from stepgraph.kernels.attention.kv_cache import KvCache
-from stepgraph.kernels.attention.kv_format import KV_FORMATS
-from stepgraph.kernels.attention.options import checked_scale
+from stepgraph.kernels.attention.kv_format import KV_FORMATS, find_kv_dtype
+from stepgraph.kernels.attention.options import check_new_tokens, checked_scales
 from stepgraph.kernels.ops.launch import slots_launch
 from stepgraph.runtime.arrays.checks import checked
-from stepgraph.runtime.arrays.dtypes import FLOAT8, UINT8, DType, get_dtype
+from stepgraph.runtime.arrays.dtypes import FLOAT8, UINT8, DType
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.arrays.views import view
 from stepgraph.runtime.queue import Queue, library_of
 
 
-def _checked_cache(k_pages: Any, v_pages: Any, kv_dtype: Any) -> KvCache:
-    dtype = None if kv_dtype is None else get_dtype(kv_dtype, "kv_dtype", KV_FORMATS)
-    cache = checked_cache(k_pages, v_pages, None, dtype, written=True)
+def _checked_cache(k_pages: Any, v_pages: Any, kv_dtype: Any, finds_latent: bool) -> KvCache:
+    dtype = None if kv_dtype is None else find_kv_dtype(kv_dtype, "kv_dtype")
+    cache = checked_cache(k_pages, v_pages, None, dtype, written=True, finds_latent=finds_latent)
     if cache.dtype not in KV_FORMATS:
         raise TypeError(
             f'k_pages must be bfloat16, float16, float32, FP8, or uint8 with kv_dtype="{FLOAT8}", '
@@ -59,28 +59,36 @@ def append(
 ) -> None:
     """Stores tokens, [tokens, kv_heads, dim], in distinct `slots`. A negative slot is skipped.
 
-    A slot past the cache raises if it is on the host, and is skipped if it is on the device.
+    A slot past the cache raises if it is on the host, and is skipped if it is on the device. For
+    latent values, `v_pages` and `new_v` are None.
     """
-    cache = _checked_cache(k_pages, v_pages, kv_dtype)
+    cache = _checked_cache(k_pages, v_pages, kv_dtype, new_v is None)
+    check_new_tokens(new_k, new_v, cache)
     device = cache.keys.place
     where = _checked_slots(slots, "slots", cache)
     _check_distinct(where, "slots")
     dtypes = KV_FORMATS[cache.dtype].queries
     tokens = where.shape[0], cache.heads
     keys = checked(new_k, "new_k", device, dtypes, (*tokens, cache.head_dim))
-    values = checked(new_v, "new_v", device, [keys.dtype], (*tokens, cache.value_dim))
-    scales = checked_scale(k_scale, "k_scale", cache), checked_scale(v_scale, "v_scale", cache)
+    rows = [keys]
+    if not cache.latent:
+        rows.append(checked(new_v, "new_v", device, [keys.dtype], (*tokens, cache.value_dim)))
+    scales = checked_scales(k_scale, v_scale, cache)
     with Queue(device, stream, library_of((keys, cache.keys, where))) as queue:
         writes = on_device(queue.upload, where, "slots")
-        queue.submit(slots_launch(cache, (keys, values), writes, scales=scales))
+        queue.submit(slots_launch(cache, rows, writes, scales=scales))
 
 
 def _checked_layers(k_pages: Any, v_pages: Any) -> list[KvCache]:
     """The distinct caches among one layer's pages, lists of them, or arrays of stacked layers."""
-    if isinstance(k_pages, list | tuple) != isinstance(v_pages, list | tuple):
+    listed = isinstance(k_pages, list | tuple)
+    if v_pages is not None and listed != isinstance(v_pages, list | tuple):
         raise TypeError("k_pages and v_pages must both be arrays, or both be lists of layers")
-    if not isinstance(v_pages, list | tuple) and view(v_pages, "v_pages").ndim != 5:
+    last = ("k_pages", k_pages) if v_pages is None else ("v_pages", v_pages)
+    if not listed and view(last[1], last[0]).ndim != 5:
         return [_checked_bytes(k_pages, v_pages)]
+    if v_pages is None:
+        v_pages = [None] * len(k_pages)
     if len(k_pages) != len(v_pages) or not len(v_pages):
         raise ValueError(
             "k_pages and v_pages must have the same number of layers, at least 1, "
@@ -104,7 +112,7 @@ def _checked_layers(k_pages: Any, v_pages: Any) -> list[KvCache]:
 
 def _checked_bytes(k_pages: Any, v_pages: Any) -> KvCache:
     bytes_alone = view(k_pages, "k_pages").dtype == UINT8
-    return _checked_cache(k_pages, v_pages, FLOAT8 if bytes_alone else None)
+    return _checked_cache(k_pages, v_pages, FLOAT8 if bytes_alone else None, True)
 
 
 def copy_slots(
@@ -131,12 +139,13 @@ def copy_slots(
         writes = on_device(queue.upload, targets, "destination")
 
         @functools.cache  # layers take their turns on one stream, so those alike share it
-        def staging(heads: int, dims: tuple[int, int], dtype: DType) -> tuple[Strided, Strided]:
-            keys, values = (queue.scratch((reads.size, heads, dim), dtype) for dim in dims)
-            return keys, values
+        def staging(heads: int, dims: tuple[int, ...], dtype: DType) -> list[Strided]:
+            return [queue.scratch((reads.size, heads, dim), dtype) for dim in dims]
 
         for cache in caches:
-            rows = staging(cache.heads, (cache.head_dim, cache.value_dim), cache.dtype)
+            rows = staging(
+                cache.heads, (cache.head_dim, cache.value_dim)[: 2 - cache.latent], cache.dtype
+            )
             queue.submit(
                 slots_launch(cache, rows, reads, partners=writes, gather=True),
                 slots_launch(cache, rows, writes, partners=reads),

@@ -126,7 +126,8 @@ def describe(recorded: Mapping[int, RecordedNode], edges: list[Dependency]) -> t
     for key in _in_order(incoming):
         node = recorded[key]
         kind, kernel, grid, block = _work(node)
-        name = "/".join((*node.scopes, _short_name(kernel or kind)))
+        given = node.launch.name if node.launch else None
+        name = "/".join((*node.scopes, given or _short_name(kernel or kind)))
         seen[name] += 1
         name += f"#{seen[name]}" if seen[name] > 1 else ""
         inward = tuple(Edge(nodes[edge.source].name, edge.programmatic) for edge in incoming[key])

@@ -13,6 +13,11 @@ struct Slot {
   T* in(const PagedView& cache, int head, int element = 0) const {
     return offset < 0 ? nullptr : locate<T>(cache, page, offset, head, element);
   }
+
+  // Of an entry in a list of tokens, which is a table whose pages are single slots of the cache.
+  Slot listed(unsigned page_size) const {
+    return {page / page_size, offset < 0 ? -1 : int(page % page_size)};
+  }
 };
 
 // The part of a plan that describes its rows' pages. All zeros is a table of empty rows.

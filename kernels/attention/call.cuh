@@ -13,8 +13,9 @@ struct CallParams {
   TensorView q;
   PagedView k_pages;
   PagedView v_pages;
-  TensorView new_k;  // optional, with new_v
+  TensorView new_k;  // optional, with new_v unless the values are latent
   TensorView new_v;
+  TensorView tree_mask;  // optional: bytes, with the new token for the element
   Results results;
   VectorView k_scale;
   VectorView v_scale;

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stepgraph.kernels.attention.geometry import Geometry
 from stepgraph.kernels.attention.kv_cache import KvCache, KvLayout
 from stepgraph.kernels.attention.options import Options
-from stepgraph.kernels.attention.score import ScoreVariant, score_params
+from stepgraph.kernels.attention.score import ScoreVariant, score_params, score_variant
 from stepgraph.kernels.common.operands import KERNELS, TYPE_NAMES, in_units, vector_view
 from stepgraph.runtime.arrays.dtypes import FLOAT32, DType
 from stepgraph.runtime.arrays.strided import Strided
@@ -27,22 +27,35 @@ class Variant(NamedTuple):
     group: int
     layout: KvLayout = KvLayout.CONTIGUOUS
     score: ScoreVariant = ScoreVariant()
-    query_tokens: int = 0  # these four are only decode's
-    page_size: int = 0
+    latent: bool = False
     tree: bool = False
+    listed: bool = False  # each row's table is a list of slots. Only prefill has it
+    query_tokens: int = 0  # these three are only decode's
+    page_size: int = 0
     ragged: bool = False
 
     def config(self) -> Config:
         """The members of `Config` that decode and prefill both have."""
         types = {"Query": TYPE_NAMES[self.dtype], "Stored": TYPE_NAMES[self.kv_dtype]}
         sizes = {"kHeadDim": self.head_dim, "kValueDim": self.value_dim, "kGroup": self.group}
-        return {**types, **sizes, **self.score.config()}
+        flags = {"kLatent": self.latent, "kTree": self.tree}
+        return {**types, **sizes, **flags, **self.score.config()}
 
 
-def variant_of(geometry: Geometry, *others: Any) -> Variant:
-    """`others` are the fields from `layout` on."""
+def variant_of(geometry: Geometry, **others: Any) -> Variant:
+    """Without `others`, the one that most calls are expected to take."""
     sizes = geometry.head_dim, geometry.value_dim, geometry.group
-    return Variant(geometry.dtype, geometry.kv_dtype, *sizes, *others)
+    usual: dict[str, Any] = {"latent": geometry.expects_latent}
+    return Variant(geometry.dtype, geometry.kv_dtype, *sizes, **usual | others)
+
+
+def _with_one_head(mask: Strided | None) -> Strided | None:
+    if mask is None:
+        return None
+    shaped = Strided.of(mask)
+    shaped.shape = *mask.shape[:-1], 1, mask.shape[-1]
+    shaped.strides = *mask.strides[:-1], 0, mask.strides[-1]
+    return shaped
 
 
 def results_of(view: Callable[..., Any], out: Strided | None, **others: Any) -> Any:
@@ -87,6 +100,12 @@ class LayerCall(NamedTuple):
         whole = all(each is None or in_units(each, unit) for each in rows)
         return self.cache.layout if whole else KvLayout.STRIDED
 
+    def variant(self, geometry: Geometry, layout: KvLayout, **others: Any) -> Variant:
+        flags = {"latent": self.cache.latent, "tree": self.options.tree_mask is not None}
+        return variant_of(
+            geometry, layout=layout, score=score_variant(self.options), **flags | others
+        )
+
     def params(self, view: Callable[..., Any], mask: Any) -> dict[str, Any]:
         """The fields of CallParams (call.cuh). `view` makes the kernel's TensorView of an array."""
         q, cache, options = self
@@ -99,6 +118,7 @@ class LayerCall(NamedTuple):
             "v_pages": v_pages,
             "new_k": view(options.new_k),
             "new_v": view(options.new_v),
+            "tree_mask": view(_with_one_head(options.tree_mask)),
             "results": results_of(view, options.out, lse=lse, sinks=sinks),
             "k_scale": vector_view(options.k_scale),
             "v_scale": vector_view(options.v_scale),

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepgraph.kernels.attention import softmax
 from stepgraph.kernels.attention.block_table import (
+    Slots,
     errors_of,
     pages_needed_of,
     slots_of,
@@ -14,11 +15,11 @@ from stepgraph.kernels.attention.block_table import (
     table_of,
 )
 from stepgraph.kernels.attention.call import Variant
-from stepgraph.kernels.attention.kv_format import PagesAt
+from stepgraph.kernels.attention.kv_format import PagesAt, pages_at
 from stepgraph.kernels.attention.mask import key_range, make_mask
 from stepgraph.kernels.common.cpu import read_vector, tensor_at
 from stepgraph.kernels.common.operands import KERNELS, KINDS, VectorView
-from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, INT64, DType, HostArray
+from stepgraph.runtime.arrays.dtypes import DS_MLA, FLOAT32, INT32, INT64, DType, HostArray
 from stepgraph.runtime.arrays.strided import numpy_at
 from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.runtime.jit.structs import read_constant
@@ -99,23 +100,32 @@ class Tokens(NamedTuple):
         return numpy_at(first, (self.size, heads, dim), dtype, strides)
 
 
-def caches(variant: Variant, args: Any) -> tuple[PagesAt, PagesAt]:
+def caches(variant: Variant, args: Any) -> list[PagesAt]:
+    """The keys, and the values unless they are part of the same record."""
     shape, dtype = (args.page_count, args.page_size, args.kv_heads), variant.kv_dtype
-    keys = PagesAt(args.k_pages, (*shape, variant.head_dim), dtype, args.k_scale)
-    return keys, PagesAt(args.v_pages, (*shape, variant.value_dim), dtype, args.v_scale)
+    keys = pages_at(args.k_pages, (*shape, variant.head_dim), dtype, args.k_scale)
+    if dtype == DS_MLA:
+        return [keys]
+    return [keys, pages_at(args.v_pages, (*shape, variant.value_dim), dtype, args.v_scale)]
 
 
 def store_new(variant: Variant, args: Any, tokens: Tokens, first: int) -> None:
     """Stores `tokens` of new_k and new_v from position `first` of their row on."""
     slots = slots_of(args.plan, tokens.row, first, first + tokens.size, args.page_size)
-    for cache, new in zip(caches(variant, args), (args.new_k, args.new_v), strict=True):
-        cache.store(slots, tokens.of(new, args.kv_heads, cache.token_shape[1], variant.dtype))
+    given = [(args.new_k, variant.head_dim), (args.new_v, variant.value_dim)][: 2 - variant.latent]
+    for cache, (new, dim) in zip(caches(variant, args), given, strict=False):
+        cache.store(slots, tokens.of(new, args.kv_heads, dim, variant.dtype))
+
+
+def load_slots(variant: Variant, args: Any, slots: Slots) -> list[HostArray]:
+    """The real keys and values, each [KV head, token, dim]."""
+    loaded = [cache.load(slots).swapaxes(0, 1) for cache in caches(variant, args)]
+    return [loaded[0], loaded[-1][..., : variant.value_dim]]
 
 
 def load_row(variant: Variant, args: Any, row: int, begin: int, end: int) -> list[HostArray]:
-    """The real keys and values at positions [begin, end), each [KV head, token, dim]."""
-    slots = slots_of(args.plan, row, begin, end, args.page_size)
-    return [cache.load(slots).swapaxes(0, 1) for cache in caches(variant, args)]
+    """Those at positions [begin, end)."""
+    return load_slots(variant, args, slots_of(args.plan, row, begin, end, args.page_size))
 
 
 def write_result(results: Any, tokens: Tokens, state: softmax.SoftmaxState, dtype: DType) -> None:

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.kernels.attention.kv_format import get_kv_dtype
+from stepgraph.kernels.attention.kv_cache import head_bytes
+from stepgraph.kernels.attention.kv_format import check_head_sizes, get_kv_dtype
 from stepgraph.kernels.common.operands import FLOAT_DTYPES
 from stepgraph.runtime.arrays.dtypes import DType, get_dtype
 from stepgraph.runtime.cuda.memory import ceil_div
-from stepgraph.runtime.scalars import checked_integer
+from stepgraph.runtime.scalars import checked_flag, checked_integer
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, MAX_VALUE_DIM = 576, 512
+NARROW_DIM = 256  # the widest values that one warpgroup has the registers for, or with gradients
 MAX_HEADS = 4096
 MAX_QUERY_TOKENS = 16
 MAX_BATCH = 1 << 20
@@ -32,11 +34,24 @@ class Geometry:
     query_tokens: int
     partition_tokens: int | None
     batch_invariant: bool
+    share_prefixes: bool
 
     @property
     def group(self) -> int:
         """Query heads per KV head."""
         return self.query_heads // self.kv_heads
+
+    @property
+    def expects_latent(self) -> bool:
+        """Whether to plan and compile for latent values. Only a call can tell for sure."""
+        return self.head_dim > max(self.value_dim, NARROW_DIM)
+
+    @property
+    def key_bytes(self) -> int:
+        """What a token is expected to take for each KV head."""
+        return head_bytes(
+            self.kv_dtype, self.head_dim, 0 if self.expects_latent else self.value_dim
+        )
 
     @property
     def table_columns(self) -> int:
@@ -53,10 +68,10 @@ class Geometry:
         return min(self.max_length, self.window + self.query_tokens - 1)
 
 
-def _head_size(value: Any, name: str) -> int:
+def checked_head_size(value: Any, name: str, most: int) -> int:
     size = checked_integer(value, name)
-    if size % 8 or size > MAX_HEAD_DIM:
-        raise ValueError(f"{name} must be a multiple of 8 up to {MAX_HEAD_DIM}, got {size}")
+    if size % 8 or size > most:
+        raise ValueError(f"{name} must be a multiple of 8 up to {most}, got {size}")
     return size
 
 
@@ -75,6 +90,7 @@ def make_geometry(
     query_tokens: int = 1,
     partition_tokens: int | None = None,
     batch_invariant: bool = False,
+    share_prefixes: bool = False,
 ) -> Geometry:
     """Checks a user's arguments and fills in the defaults."""
     if partition_tokens is not None:
@@ -82,8 +98,10 @@ def make_geometry(
     geometry = Geometry(
         query_heads=checked_integer(query_heads, "query_heads", most=MAX_HEADS),
         kv_heads=checked_integer(kv_heads, "kv_heads", most=MAX_HEADS),
-        head_dim=_head_size(head_dim, "head_dim"),
-        value_dim=_head_size(head_dim if value_dim is None else value_dim, "value_dim"),
+        head_dim=checked_head_size(head_dim, "head_dim", MAX_HEAD_DIM),
+        value_dim=checked_head_size(
+            head_dim if value_dim is None else value_dim, "value_dim", MAX_VALUE_DIM
+        ),
         page_size=checked_integer(page_size, "page_size", most=MAX_LENGTH),
         dtype=get_dtype(dtype, among=FLOAT_DTYPES),
         kv_dtype=get_kv_dtype(kv_dtype, dtype),
@@ -93,7 +111,9 @@ def make_geometry(
         query_tokens=checked_integer(query_tokens, "query_tokens", most=MAX_QUERY_TOKENS),
         partition_tokens=partition_tokens,
         batch_invariant=bool(batch_invariant),
+        share_prefixes=checked_flag(share_prefixes, "share_prefixes"),
     )
+    check_head_sizes(geometry.kv_dtype, geometry.head_dim, geometry.value_dim)
     if query_heads % kv_heads:
         raise ValueError(
             f"query_heads must be a multiple of kv_heads, got {query_heads} and {kv_heads}"

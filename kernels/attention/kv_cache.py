@@ -3,25 +3,36 @@
 from typing import Any
 
 from stepgraph.kernels.common.operands import KERNELS, PagedView, in_units
-from stepgraph.runtime.arrays.dtypes import DType
+from stepgraph.runtime.arrays.dtypes import DS_MLA, DType
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import bind_first
-from stepgraph.runtime.jit.structs import read_enum
+from stepgraph.runtime.jit.structs import read_constant, read_enum
 
 CHUNK_BYTES = 16
-
+# A record of "fp8_ds_mla": E4M3 numbers, a float32 scale for each block of them, then bfloat16.
+DS_MLA_DIM, DS_MLA_NARROW, DS_MLA_BLOCK, DS_MLA_TAIL = (
+    read_constant(KERNELS / "attention/kv_format.cuh", f"kDsMla{name}")
+    for name in ("Dim", "Narrow", "Block", "Tail")
+)
+DS_MLA_BYTES = DS_MLA_TAIL + 2 * (DS_MLA_DIM - DS_MLA_NARROW)
 
 KvLayout: Any = read_enum(KERNELS / "common/operands.cuh", "KvLayout")
+
+
+def head_bytes(dtype: DType, head_dim: int, value_dim: int) -> int:
+    """Of a token and KV head. Latent values have a `value_dim` of 0."""
+    return DS_MLA_BYTES if dtype == DS_MLA else (head_dim + value_dim) * dtype.itemsize
 
 
 class KvCache:
     """Keys and values as [pages, page_size, heads, dim], or in vLLM's classic layout:
 
     keys [pages, heads, dim / x, page_size, x] and values [pages, heads, dim, page_size].
+    `latent` values are a view of the keys' first columns, and are read and written with them.
     """
 
-    def __init__(self, keys: Strided, values: Strided, dtype: DType) -> None:
-        self.keys, self.values = keys, values
+    def __init__(self, keys: Strided, values: Strided, dtype: DType, latent: bool = False) -> None:
+        self.keys, self.values, self.latent = keys, values, latent
         self.dtype = dtype  # FP8 also for uint8 arrays
         self.classic = len(keys.shape) == 5
         if self.classic:
@@ -30,15 +41,20 @@ class KvCache:
         else:
             self.page_count, self.page_size, self.heads, self.head_dim = keys.shape
             self.value_dim = values.shape[3]
+        if dtype == DS_MLA:
+            self.head_dim = DS_MLA_DIM
 
     @property
     def token_bytes(self) -> int:
         """Of one token's keys and values."""
-        return self.heads * (self.head_dim + self.value_dim) * self.dtype.itemsize
+        return self.heads * head_bytes(
+            self.dtype, self.head_dim, 0 if self.latent else self.value_dim
+        )
 
     @property
     def layout(self) -> KvLayout:
-        if not (in_units(self.keys, CHUNK_BYTES) and in_units(self.values, CHUNK_BYTES)):
+        read = [self.keys] if self.latent else [self.keys, self.values]
+        if not all(in_units(each, CHUNK_BYTES) for each in read):
             return KvLayout.STRIDED
         return KvLayout.CLASSIC if self.classic else KvLayout.CONTIGUOUS
 

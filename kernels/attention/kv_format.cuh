@@ -6,30 +6,41 @@
 
 namespace stepgraph {
 
+// Of a format whose tokens carry no scales.
+struct NoScales {
+  static NoScales of(const char*) { return {}; }
+  float from_lane(int, int, int) const { return 1; }
+};
+
 // The queries' own type.
 template <class Stored>
 struct KvFormat {
   static constexpr int kBits = 8 * sizeof(Stored);
   template <class Query>
   using Operand = Query;  // the type that `decode` reaches most cheaply
+  using Scales = NoScales;
 
+  static constexpr int bytes(int dim) { return dim * sizeof(Stored); }  // of a head
   // A real value is the stored one times its head's scale.
   static float scale(const VectorView&, int) { return 1; }
   static Stored encode(Stored value, float) { return value; }
   // The two elements at the low end of `bits`, as 16-bit numbers of type T.
   template <class T>
-  static unsigned decode(unsigned bits) {
+  static unsigned decode(unsigned bits, float = 1) {
     return bits;
   }
 };
 
-// E4M3. Both 16-bit types hold each of its numbers exactly.
+// E4M3. Float16 holds each of its numbers exactly.
 template <>
 struct KvFormat<Float8> {
   static constexpr int kBits = 8;
+  static constexpr int kNarrowDim = kMaxInt;  // how many of a head's elements have 8 bits
   template <class Query>
   using Operand = Float16;
+  using Scales = NoScales;
 
+  static constexpr int bytes(int dim) { return dim; }
   static float scale(const VectorView& scales, int head) { return load_number(scales, head); }
   static Float8 encode(Float8 value, float) { return value; }
   // It saturates, and keeps NaN.
@@ -38,11 +49,9 @@ struct KvFormat<Float8> {
     return Float8::bitcast(__nv_cvt_float_to_fp8(float(value) / scale, __NV_SATFINITE, __NV_E4M3));
   }
   template <class T>
-  static unsigned decode(unsigned bits) {
-    const unsigned halves = to_halves(bits);
-    if constexpr (kSame<T, Float16>) return halves;
-    const float2 pair = __half22float2(reinterpret_cast<const __half2&>(halves));
-    return pack<T>(pair.x, pair.y);
+  static unsigned decode(unsigned bits, float = 1) {
+    static_assert(kSame<T, Float16>);
+    return to_halves(bits);
   }
 
   static unsigned to_halves(unsigned bytes) {
@@ -65,19 +74,80 @@ struct KvFormat<Float8> {
   }
 };
 
+// DeepSeek's record of a latent token, "fp8_ds_mla": 512 E4M3 numbers, a float32 scale for each 128
+// of them, and 64 bfloat16 numbers.
+constexpr int kDsMlaDim = 576;
+constexpr int kDsMlaNarrow = 512;
+constexpr int kDsMlaBlock = 128;
+constexpr int kDsMlaTail = 528;  // in bytes
+
+template <>
+struct KvFormat<DsMlaByte> {
+  static constexpr int kBits = 8, kNarrowDim = kDsMlaNarrow, kTailOffset = kDsMlaTail;
+  template <class Query>
+  using Operand = Bfloat16;
+
+  struct Scales {
+    float4 all;
+
+    static Scales of(const char* record) {
+      return {record ? __ldg(reinterpret_cast<const float4*>(record + kNarrowDim)) : float4{}};
+    }
+    float from_lane(int block, int lane, int width) const {
+      const float each[] = {all.x, all.y, all.z, all.w};
+      return __shfl_sync(kAllLanes, each[block], lane, width);
+    }
+  };
+
+  static constexpr int bytes(int dim) { return kTailOffset + 2 * (dim - kNarrowDim); }
+  static float scale(const VectorView&, int) { return 1; }
+  template <class T>
+  static unsigned decode(unsigned bits, float scale) {
+    const unsigned halves = KvFormat<Float8>::to_halves(bits);
+    const float2 pair = __half22float2(reinterpret_cast<const __half2&>(halves));
+    return pack<T>(pair.x * scale, pair.y * scale);
+  }
+
+  // For a whole block of warps. A block of elements is scaled so that its largest is E4M3's.
+  static void write(const TensorView& token, int head, char* record) {
+    const auto given = [&](int element) { return *locate<Bfloat16>(token, 0, 0, head, element); };
+    const int lane = threadIdx.x % 32;
+    for (int block = threadIdx.x / 32; block < kNarrowDim / kDsMlaBlock; block += blockDim.x / 32) {
+      const int first = block * kDsMlaBlock + 4 * lane;
+      float values[4], largest = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) largest = fmaxf(largest, fabsf(values[i] = given(first + i)));
+      const float scale = fmaxf(max_lanes(largest) / 448, 0x1p-126f);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        record[first + i] = KvFormat<Float8>::encode(values[i], scale).raw();
+      if (lane == 0) reinterpret_cast<float*>(record + kNarrowDim)[block] = scale;
+    }
+    for (int i = threadIdx.x; i < kDsMlaDim - kNarrowDim; i += blockDim.x) {
+      reinterpret_cast<Bfloat16*>(record + kTailOffset)[i] = given(kNarrowDim + i);
+    }
+  }
+};
+
 // For a whole block: writes all heads of `token`, the first of its view, to a slot of the cache, or
 // with `kGather` reads them back. Both types may be uint4, with `dim` and the strides in those.
 template <class Given, class Stored, bool kGather = false>
 void move_token(const TensorView& token, const PagedView& cache, Slot slot,
                 const VectorView& scales, int heads, int dim) {
-  for (int i = threadIdx.x; i < heads * dim; i += blockDim.x) {
-    const int head = i / dim, element = i % dim;
-    Given& given = *locate<Given>(token, 0, 0, head, element);
-    Stored& stored = *locate<Stored>(cache, slot.page, slot.offset, head, element);
-    if constexpr (kGather) {
-      given = stored;
-    } else {
-      stored = KvFormat<Stored>::encode(given, KvFormat<Stored>::scale(scales, head));
+  if constexpr (kSame<Stored, DsMlaByte>) {
+    for (int head = 0; head < heads; ++head) {
+      KvFormat<Stored>::write(token, head, slot.in(cache, head));
+    }
+  } else {
+    for (int i = threadIdx.x; i < heads * dim; i += blockDim.x) {
+      const int head = i / dim, element = i % dim;
+      Given& given = *locate<Given>(token, 0, 0, head, element);
+      Stored& stored = *locate<Stored>(cache, slot.page, slot.offset, head, element);
+      if constexpr (kGather) {
+        given = stored;
+      } else {
+        stored = KvFormat<Stored>::encode(given, KvFormat<Stored>::scale(scales, head));
+      }
     }
   }
 }

@@ -1,15 +1,24 @@
 """The KV cache format policy on the host and the CPU device: kv_format.cuh."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepgraph.kernels.attention.block_table import Slots
-from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES
+from stepgraph.kernels.attention.kv_cache import (
+    CHUNK_BYTES,
+    DS_MLA_BLOCK,
+    DS_MLA_BYTES,
+    DS_MLA_DIM,
+    DS_MLA_NARROW,
+    DS_MLA_TAIL,
+)
 from stepgraph.kernels.common.cpu import read_vector
 from stepgraph.kernels.common.operands import FLOAT_DTYPES
 from stepgraph.runtime.arrays.dtypes import (
     BFLOAT16,
+    DS_MLA,
     FLOAT8,
     FLOAT16,
     FLOAT32,
@@ -29,7 +38,8 @@ class KvFormat(NamedTuple):
 
 
 KV_FORMATS = {dtype: KvFormat((dtype,), (dtype,)) for dtype in FLOAT_DTYPES} | {
-    FLOAT8: KvFormat((BFLOAT16, FLOAT16), (FLOAT8, UINT8), LARGEST_FLOAT8)
+    FLOAT8: KvFormat((BFLOAT16, FLOAT16), (FLOAT8, UINT8), LARGEST_FLOAT8),
+    DS_MLA: KvFormat((BFLOAT16,), (UINT8, FLOAT8)),
 }
 
 
@@ -37,11 +47,32 @@ def is_quantised(dtype: DType) -> bool:
     return dtype in KV_FORMATS and KV_FORMATS[dtype].saturation is not None
 
 
+def name_of(kv_dtype: DType) -> str:
+    return kv_dtype.names[0] if kv_dtype.names else kv_dtype.name
+
+
+def find_kv_dtype(kv_dtype: Any, name: str, among: Collection[DType] = KV_FORMATS) -> DType:
+    """One of `among`, from its name, or from NumPy's or PyTorch's object for it."""
+    records = {name_of(each): each for each in among if each.names}
+    for record_name, record in records.items():
+        if kv_dtype is record or str(kv_dtype) == record_name:
+            return record
+    return get_dtype(kv_dtype, name, among, others=records)
+
+
 def get_kv_dtype(kv_dtype: Any, dtype: Any, name: str = "kv_dtype") -> DType:
     """Of a KV cache under queries of `dtype`, which is also the default."""
     own = get_dtype(dtype)
     among = [stored for stored, each in KV_FORMATS.items() if own in each.queries]
-    return own if kv_dtype is None else get_dtype(kv_dtype, f"with dtype {own}, {name}", among)
+    return own if kv_dtype is None else find_kv_dtype(kv_dtype, f"with dtype {own}, {name}", among)
+
+
+def check_head_sizes(kv_dtype: DType, head_dim: int, value_dim: int) -> None:
+    if kv_dtype == DS_MLA and (head_dim, value_dim) != (DS_MLA_DIM, DS_MLA_NARROW):
+        raise ValueError(
+            f'kv_dtype="{name_of(kv_dtype)}" has a head_dim of {DS_MLA_DIM} and a value_dim of '
+            f"{DS_MLA_NARROW}, got {head_dim} and {value_dim}"
+        )
 
 
 class PagesAt:
@@ -70,3 +101,29 @@ class PagesAt:
         if tokens.dtype != dtype and (limit := KV_FORMATS[dtype].saturation):
             tokens = np.clip(tokens.astype(FLOAT32) / self._scales, -limit, limit)
         self._view[slots] = tokens.reshape(len(slots[0]), *self._view.shape[2:])
+
+
+class DsMlaPagesAt(PagesAt):
+    """Records of "fp8_ds_mla"."""
+
+    def __init__(self, pages: Any, shape: tuple[int, ...], dtype: DType, scales: Any) -> None:
+        super().__init__(pages, (*shape[:3], DS_MLA_BYTES), UINT8, scales)
+
+    def load(self, slots: Slots) -> HostArray:
+        narrow, scales, tail = np.split(self.stored(slots), [DS_MLA_NARROW, DS_MLA_TAIL], axis=-1)
+        scaled = narrow.view(FLOAT8).astype(FLOAT32) * scales.view(FLOAT32).repeat(DS_MLA_BLOCK, -1)
+        return np.concatenate([scaled, tail.view(BFLOAT16).astype(FLOAT32)], axis=-1)
+
+    def store(self, slots: Slots, tokens: HostArray) -> None:
+        narrow, tail = np.split(np.ascontiguousarray(tokens), [DS_MLA_NARROW], axis=-1)
+        shape = *narrow.shape[:2], DS_MLA_NARROW // DS_MLA_BLOCK, DS_MLA_BLOCK
+        blocks = narrow.astype(FLOAT32).reshape(shape)
+        largest = np.fmax.reduce(np.abs(blocks), axis=-1, initial=0)
+        scales = np.maximum(largest / LARGEST_FLOAT8, np.finfo(np.float32).tiny)
+        scaled = np.clip(blocks / scales[..., None], -LARGEST_FLOAT8, LARGEST_FLOAT8)
+        parts = scaled.astype(FLOAT8).reshape(narrow.shape), scales, tail
+        super().store(slots, np.concatenate([each.view(UINT8) for each in parts], axis=-1))
+
+
+def pages_at(pages: Any, shape: tuple[int, ...], dtype: DType, scales: Any) -> PagesAt:
+    return (DsMlaPagesAt if dtype == DS_MLA else PagesAt)(pages, shape, dtype, scales)

@@ -1,4 +1,4 @@
-"""The mask policy on the host and the CPU device: mask.cuh."""
+"""The mask policy on the host and the CPU device: mask.cuh and tree.cuh."""
 
 from typing import Any
 
@@ -24,3 +24,19 @@ def key_range(mask: Any, position: Any, length: Any) -> tuple[Any, Any]:
     """The first key that a query sees, and the end of them. It takes numbers or arrays."""
     end = np.minimum(position - mask.min_distance + 1, length)
     return np.maximum(position - mask.window + 1, 0), end
+
+
+def tree_visibility(
+    tree: HostArray, length: int, window: int, keys: HostArray
+) -> tuple[HostArray, HostArray]:
+    """Whether each of a row's last tokens sees each of `keys`, and how far back that is.
+
+    `tree` is square, and says which of those tokens see each other.
+    """
+    origin = length - len(tree)
+    live = origin + np.arange(len(tree)) >= 0
+    tree = tree & live
+    positions = max(origin, 0) + tree.sum(1) - tree.diagonal()
+    new = np.maximum(keys - origin, 0)
+    distance = positions[:, None] - np.where(keys < origin, keys, positions[new])
+    return ((keys < origin) | tree[:, new]) & (distance < window) & live[:, None], distance

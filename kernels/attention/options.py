@@ -5,12 +5,16 @@ import numbers
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from stepgraph.kernels.attention.kv_cache import KvCache
-from stepgraph.kernels.attention.kv_format import is_quantised
+from stepgraph.kernels.attention.kv_format import is_quantised, name_of
+from stepgraph.kernels.common.operands import KERNELS
 from stepgraph.runtime.arrays.checks import checked
 from stepgraph.runtime.arrays.dtypes import BOOL, FLOAT32, DType
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import Named, Number, converted
+from stepgraph.runtime.jit.structs import read_constant
 from stepgraph.runtime.scalars import checked_number
+
+MAX_TREE_TOKENS = read_constant(KERNELS / "attention/tree.cuh", "kMaxTreeTokens")
 
 A = TypeVar("A")
 
@@ -43,16 +47,48 @@ def checked_scale(value: Any, name: str, cache: KvCache) -> Strided | Number:
     if value is None:
         return 1.0
     if not is_quantised(cache.dtype):
-        raise ValueError(f"{name} is for an FP8 cache, but this one is {cache.dtype}")
+        raise ValueError(f"{name} is for an FP8 cache, but this one is {name_of(cache.dtype)}")
     if isinstance(value, numbers.Number | Named):
         return _number(value, name, positive=True)
     return checked(value, name, cache.keys.place, [FLOAT32], (), (1,), (cache.heads,))
 
 
+def check_new_tokens(new_k: Any, new_v: Any, cache: KvCache) -> None:
+    if cache.latent and new_v is not None:
+        raise ValueError("with v_pages=None the values are columns of the keys: give no new_v")
+    if not cache.latent and (new_k is None) != (new_v is None):
+        raise ValueError("new_k and new_v must be given together")
+
+
+def checked_scales(
+    k_scale: Any, v_scale: Any, cache: KvCache
+) -> tuple[Strided | Number, Strided | Number]:
+    """Latent values are stored with the keys, so by default they have the keys' scale."""
+    keys = checked_scale(k_scale, "k_scale", cache)
+    return keys, keys if cache.latent and v_scale is None else checked_scale(
+        v_scale, "v_scale", cache
+    )
+
+
+def _checked_tree(mask: Any, q: Strided, padded: bool) -> Strided | None:
+    if mask is None:
+        return None
+    if padded:
+        tokens = q.shape[1] if q.ndim == 4 else 1
+        return checked(mask, "tree_mask", q.place, [BOOL], (q.shape[0], tokens, tokens))
+    found = checked(mask, "tree_mask", q.place, [BOOL])
+    if found.shape[:-1] != q.shape[:-2] or not 1 <= found.shape[-1] <= MAX_TREE_TOKENS:
+        raise ValueError(
+            f"tree_mask must have shape ({', '.join(map(str, q.shape[:-2]))}, n) with n from 1 to "
+            f"{MAX_TREE_TOKENS}, got {found.shape}"
+        )
+    return found
+
+
 def checked_options(
-    given: Options[Any], q: Strided, cache: KvCache, *, backward: bool
+    given: Options[Any], q: Strided, cache: KvCache, *, backward: bool, padded: bool
 ) -> Options[Strided]:
-    """A `backward` pass only reads `out` and `lse`."""
+    """A `backward` pass only reads `out` and `lse`. Decode's q is `padded`."""
 
     def array(
         value: Any, name: str, dtypes: list[DType], shape: tuple[int, ...], written: bool = False
@@ -61,10 +97,10 @@ def checked_options(
             return None
         return checked(value, name, q.place, dtypes, shape, written=written)
 
-    if (given.new_k is None) != (given.new_v is None):
-        raise ValueError("new_k and new_v must be given together")
+    check_new_tokens(given.new_k, given.new_v, cache)
+    k_scale, v_scale = checked_scales(given.k_scale, given.v_scale, cache)
     dtype, rows, heads = q.dtype, q.shape[:-2], q.shape[-2]
-    tokens, cap = rows[1] if q.ndim == 4 else 1, given.soft_cap
+    cap = given.soft_cap
     return Options(
         out=array(given.out, "out", [dtype], (*rows, heads, cache.value_dim), not backward),
         lse=array(given.lse, "lse", [FLOAT32], (*rows, heads), not backward),
@@ -74,7 +110,7 @@ def checked_options(
         sinks=array(given.sinks, "sinks", [FLOAT32, dtype], (heads,)),
         soft_cap=None if cap is None else _number(cap, "soft_cap", positive=True),
         alibi_slopes=array(given.alibi_slopes, "alibi_slopes", [FLOAT32], (heads,)),
-        k_scale=checked_scale(given.k_scale, "k_scale", cache),
-        v_scale=checked_scale(given.v_scale, "v_scale", cache),
-        tree_mask=array(given.tree_mask, "tree_mask", [BOOL], (rows[0], tokens, tokens)),
+        k_scale=k_scale,
+        v_scale=v_scale,
+        tree_mask=_checked_tree(given.tree_mask, q, padded),
     )

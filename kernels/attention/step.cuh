@@ -70,22 +70,22 @@ T scan(T value, T& running) {
   return before;
 }
 
-// For blocks from 1 up, which take a row each: stores what changed in its table, and finds the
-// highest page that it reads.
+// For all blocks but one, numbered from 0, which take a row each: stores what changed in its table,
+// and finds the highest page that it reads.
 template <int kThreads, class Arguments>
-void prepare_rows(const Arguments& args) {
+void prepare_rows(const Arguments& args, int block) {
   constexpr int kLeader = kThreads - 1;  // the least likely to have table entries to store
   __shared__ KeySpan row;
   __shared__ unsigned needed;
   const auto& plan = args.plan;
-  if (blockIdx.x == 1 && threadIdx.x == 0) {
+  if (block == 0 && threadIdx.x == 0) {
     if (args.progress) *args.progress = args.position;
     if (args.table.given) {
       plan.table_shape[0] = args.table.rows;
       plan.table_shape[1] = args.table.width;
     }
   }
-  for (int index = blockIdx.x - 1; index < plan.max_batch; index += gridDim.x - 1) {
+  for (int index = block; index < plan.max_batch; index += gridDim.x - 1) {
     if (threadIdx.x == kLeader) {
       row = read_row(args, index);
       needed = 0;

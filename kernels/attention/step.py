@@ -17,6 +17,7 @@ from stepgraph.runtime.launch import Launch
 
 PLAN_THREADS = 256
 _MAX_ROW_BLOCKS = 1024
+_TABLE_SECTIONS = "table_shape", "errors", "table"
 
 # The profiler sets it, so that a launch's cost reads an earlier step's copy of `memory`.
 snapshot_of: ContextVar[Callable[["PlanState"], Strided]] = ContextVar("snapshot_of")
@@ -33,24 +34,39 @@ def section_bytes(geometry: Geometry, **sizes: int) -> dict[str, int]:
     return {name: round_up(size, 128) for name, size in sizes.items()}
 
 
+def second_plan_bytes(sections: dict[str, int]) -> int:
+    """For the section "second": those of a plan that borrows its table."""
+    return sum(size for name, size in sections.items() if name not in _TABLE_SECTIONS)
+
+
 class PlanState:
-    """The table, plan and error flags. Zeroed memory is the step in which every row is empty."""
+    """The table, plan and error flags. Zeroed memory is the step in which every row is empty.
+
+    A call that the step's plan does not suit makes a second one. That lies in a section of its
+    `owner`, and has the owner's table and flags.
+    """
 
     queries_name: str  # of the argument that says which queries a row has
     shares_prefixes = False  # whether a page that several rows hold is read once
 
     def __init__(
-        self, geometry: Geometry, memory: Strided, struct: Any, sections: dict[str, int]
+        self,
+        geometry: Geometry,
+        memory: Strided,
+        struct: Any,
+        sections: dict[str, int],
+        owner: "PlanState | None" = None,
     ) -> None:
         self.geometry = geometry
         self.memory = memory
-        starts = itertools.accumulate(sections.values(), initial=0)
-        self._spans = {
-            name: (at, size) for (name, size), at in zip(sections.items(), starts, strict=False)
+        self.owner = owner
+        borrowed = {name: owner.sections[name] for name in _TABLE_SECTIONS} if owner else {}
+        own = {name: size for name, size in sections.items() if name not in borrowed}
+        places = zip(own.items(), itertools.accumulate(own.values(), initial=0), strict=False)
+        self.sections: dict[str, Strided] = borrowed | {
+            name: memory.part(at, (size,)) for (name, size), at in places
         }
-        self.sections = {name: memory.part(at) for name, (at, _) in self._spans.items()}
-        self._struct = struct
-        self.plan = self.bound_plan()
+        self.plan = self.bound_plan(struct)
         self.errors = self.sections["errors"].part(0, (geometry.max_batch,), INT32)
         self.plan_grid = 1 + min(geometry.max_batch, _MAX_ROW_BLOCKS), 1
 
@@ -58,16 +74,15 @@ class PlanState:
         """Takes a snapshot of the step, and plans it."""
         raise NotImplementedError
 
-    def bound_plan(self, struct: Any = None, **replaced: Strided) -> Any:
-        struct = struct or self._struct
+    def bound_plan(self, struct: Any, **others: Any) -> Any:
         pointers = {name: at for name, at in self.sections.items() if hasattr(struct, name)}
         sizes = {"max_batch": self.geometry.max_batch, "columns": self.geometry.table_columns}
-        return bind(struct, **sizes, **pointers | replaced)
+        return bind(struct, **sizes | pointers | others)
 
     def download(self, section: str, struct: Any) -> Any:
         """A copy on the host of a section, as an array of `struct`. It waits for the device."""
-        start, size = self._spans[section]
-        data = Array.of(self._readable().part(start, (size,))).numpy()
+        size = self.sections[section].size
+        data = Array.of(self._readable(section).part(0, (size,))).numpy()
         return (struct * (size // ctypes.sizeof(struct))).from_buffer(data)
 
     def distinct_keys(self, ranges: list[KeyRange], page_size: int) -> int:
@@ -75,12 +90,14 @@ class PlanState:
         if not ranges:
             return 0
         shape = 1 + max(row for row, _, _ in ranges), self.geometry.table_columns
-        table = Array.of(self._readable().part(self._spans["table"][0], shape, INT32)).numpy()
+        table = Array.of(self._readable("table").part(0, shape, INT32)).numpy()
         return distinct_slots(table, ranges, page_size)
 
-    def _readable(self) -> Strided:
-        earlier = snapshot_of.get(None)
-        return self.memory if earlier is None else earlier(self)
+    def _readable(self, section: str) -> Strided:
+        whole, earlier = self.owner or self, snapshot_of.get(None)
+        if earlier is None:
+            return self.sections[section]
+        return earlier(whole).part(self.sections[section].pointer - whole.memory.pointer)
 
 
 class LoopState(PlanState):

@@ -17,10 +17,9 @@ struct Pair {
   SmemTile<typename C::Query, kRows, C::kHeadDim> first;    // Q or K
   SmemTile<typename C::Query, kRows, C::kValueDim> second;  // dO or V
 
-  void load_queries(const BackwardArguments& args, const WorkTile& work,
-                    const Query<C::kGroup>& query, bool valid) {
-    first.template load<C::kAligned>(query.in(args.q, work, valid), args.q);
-    second.template load<C::kAligned>(query.in(args.d_out, work, valid), args.d_out);
+  void load_queries(const BackwardArguments& args, const Query<C::kGroup>& query, bool valid) {
+    first.template load<C::kAligned>(query.in(args.q, valid), args.q);
+    second.template load<C::kAligned>(query.in(args.d_out, valid), args.d_out);
   }
 
   void load_keys(const BackwardArguments& args, const char* key, const char* value) {
@@ -66,7 +65,7 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
     } else if (any) {
       // A query that sees nothing may hold anything.
       const Query<C::kGroup> query(work, held_index);
-      shared.held[stage].load_queries(args, work, query,
+      shared.held[stage].load_queries(args, query,
                                       args.mask.keys(query.position, work.span.length).end > 0);
     }
     held.publish();
@@ -76,7 +75,7 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
       if constexpr (C::kHoldsKeys) {
         const Query<C::kGroup> query(work, index);
         const int stage = streamed.await_empty();
-        shared.streamed[stage].load_queries(args, work, query, index < work.end);
+        shared.streamed[stage].load_queries(args, query, index < work.end);
         if (streamed_index < C::kStreamed) {
           const auto* stats = stats_of<C::kGroup>(args, query.token, query.head);
           copy_or_zero(reinterpret_cast<uint4&>(shared.stats[stage][streamed_index]),
@@ -92,6 +91,7 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
       }
       streamed.publish();
     }
+    scheduler.claim();
   }
 }
 
@@ -148,7 +148,7 @@ void write_dq(const BackwardArguments& args, const WorkTile& work,
               const float (&sums)[sums_for(C::kHeadDim)], int half) {
   const Query<C::kGroup> query(work, work.first + held_row(half));
   const float factor = work.bad ? not_a_number() : args.score.scale;
-  char* const dq = query.in(args.dq.out, work, query.token < args.tokens);
+  char* const dq = query.in(args.dq.out, query.token < args.tokens);
   write_row<typename C::Query, C::kHeadDim>(args.dq, dq, sums, half, factor);
 }
 
@@ -193,8 +193,10 @@ void consume(const BackwardArguments& args, BackwardShared<C>& shared) {
       FragmentA<T, C::kStreamed / 2> p, ds;
       if constexpr (C::kSecondSums) p.set(scores);
       if constexpr (C::kFirstSums) ds.set(d_scores);
-      if constexpr (C::kSecondSums) P::gemm_rs(second_sums, p, other_rows.second);
-      if constexpr (C::kFirstSums) P::gemm_rs(first_sums, ds, other_rows.first);
+      if constexpr (C::kSecondSums)
+        P::template gemm_rs<C::kValueDim>(second_sums, p, other_rows.second);
+      if constexpr (C::kFirstSums)
+        P::template gemm_rs<C::kHeadDim>(first_sums, ds, other_rows.first);
       if constexpr (C::kSecondSums) P::template wait<0>(second_sums);
       if constexpr (C::kFirstSums) P::template wait<0>(first_sums);
       streamed.release();

@@ -111,5 +111,5 @@ def backward_launches(call: PrefillCall, gradients: Gradients, scratch: Strided)
         grid = blocks * device.properties.multiprocessors, 1
         cost = functools.partial(_cost, call, template)
         launches.append(Launch(template, device, grid, threads, arguments(), cost=cost))
-        launches[-1].reads_plan = call.state if call.paged else None
+        launches[-1].reads_plan = call.follows
     return launches

@@ -24,6 +24,13 @@ inline void copy_chunk(char* target, const char* source, bool valid) {
       "l"(source), "r"(int(valid)), "l"(policy));
 }
 
+// Starts bringing aligned bytes into L2. Before sm_90 it does nothing.
+inline void prefetch_to_l2(const char* source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#endif
+}
+
 // The same address, which the compiler no longer knows to be equal in all lanes. Targets of
 // copy_chunk must pass through here: for a hinted copy whose target has such a part, NVRTC 13.0
 // emits an illegal instruction on sm_90.

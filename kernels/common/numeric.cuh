@@ -10,6 +10,7 @@ namespace stepgraph {
 using Bfloat16 = cutlass::bfloat16_t;
 using Float16 = cutlass::half_t;
 using Float8 = cutlass::float_e4m3_t;
+enum class DsMlaByte : unsigned char {};  // of a record; see kv_format.cuh
 
 template <class A, class B>
 constexpr bool kSame = cutlass::platform::is_same<A, B>::value;
@@ -60,6 +61,28 @@ unsigned pack(float low, float high) {
   const auto packed = cutlass::NumericArrayConverter<T, float, 2>::convert(pair);
   return reinterpret_cast<const unsigned&>(packed);
 }
+
+// Moves a row of bfloat16 numbers, in pairs, to float16, which has less range. A power of two takes
+// the largest to 2^14, so it is exact for all that matter beside that one.
+struct Fp16Fit {
+  unsigned exponent = 15;
+
+  void see(unsigned pair) { exponent = max(exponent, max(pair >> 23 & 255, pair >> 7 & 255)); }
+  // Among the aligned run of lanes that share the row.
+  template <int kLanes>
+  void agree() {
+#pragma unroll
+    for (int i = 1; i < kLanes; i *= 2) {
+      exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, i));
+    }
+  }
+  unsigned apply(unsigned pair) const {
+    const float factor = __uint_as_float((254 + 14 - exponent) << 23);
+    return pack<Float16>(factor * __uint_as_float(pair << 16),
+                         factor * __uint_as_float(pair & 0xffff0000));
+  }
+  float inverse() const { return __uint_as_float((exponent - 14) << 23); }
+};
 
 // Over aligned runs of kLanes lanes, or over every kStep-th lane of them.
 template <int kLanes = 32, int kStep = 1>

@@ -22,6 +22,7 @@ TYPE_NAMES = {
     dtypes.BFLOAT16: "stepgraph::Bfloat16",
     dtypes.FLOAT16: "stepgraph::Float16",
     dtypes.FLOAT8: "stepgraph::Float8",
+    dtypes.DS_MLA: "stepgraph::DsMlaByte",
 }
 MAX_INT = 2**31 - 1
 

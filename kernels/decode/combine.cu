@@ -62,10 +62,13 @@ inline void merge_lanes_apart(SoftmaxState& state, int width) {
 
 // One task, for 32 of one query's columns. All that does not need split's results is worked out
 // before waiting for them.
-template <class Out, int kFlushParts>
+template <class Config>
 void run(const MergeArguments& args, const MergeTask& task, int query, int first_column) {
+  using Out = typename Config::Out;
+  constexpr int kFlushParts = Config::kFlushParts;
+  constexpr int kTogether = (Config::kOrdered ? 2 : 1) * kPartsPerLane;
   const int lane = threadIdx.x % 32, queries = args.query_tokens * args.query_heads;
-  const int lanes = merge_lanes(task.parts), width = 32 >> (__ffs(lanes) - 1);
+  const int lanes = merge_lanes(task.parts, Config::kOrdered), width = 32 >> (__ffs(lanes) - 1);
   const int first_part = lane * lanes / 32;
   const int column = first_column + task.slice * width + (lane & (width - 1));
   const int head = query % args.query_heads;
@@ -84,20 +87,25 @@ void run(const MergeArguments& args, const MergeTask& task, int query, int first
 
   SoftmaxState state, saved;
 #pragma unroll 1
-  for (int first = first_part; first < stop; first += kPartsPerLane * lanes) {
-    SoftmaxState parts[kPartsPerLane];
+  for (int first = first_part; first < stop; first += kTogether * lanes) {
+    SoftmaxState parts[kTogether];
 #pragma unroll
-    for (int i = 0; i < kPartsPerLane; ++i, stats += step, values += value_step) {
+    for (int i = 0; i < kTogether; ++i, stats += step, values += value_step) {
       // With no branch around them, all of these loads are in flight together.
       const bool live = first + i * lanes < stop;
       const float2 pair = __ldcg(live ? stats : args.partials.stats);
       parts[i] = {pair.x, pair.y, __ldcg(live ? values : args.partials.values)};
     }
 #pragma unroll
-    for (int i = 1; i < kPartsPerLane; ++i) {
+    for (int i = 1; i < kTogether; ++i) {
       if (first + i * lanes >= stop) parts[i] = {};
     }
-    state.merge(parts);
+    if constexpr (Config::kOrdered) {
+#pragma unroll
+      for (const SoftmaxState& part : parts) state.merge({part});
+    } else {
+      state.merge(parts);
+    }
     if (many) state.flush_to(saved);
   }
   if (many) state = saved;
@@ -107,7 +115,7 @@ void run(const MergeArguments& args, const MergeTask& task, int query, int first
 
 // The register limit lets a block wait on an SM beside the split blocks.
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 4)
+__global__ void __launch_bounds__(Config::kThreads, Config::kOrdered ? 2 : 4)
     merge(const __grid_constant__ MergeArguments args) {
   using Out = typename Config::Out;
   const Plan& plan = args.plan;
@@ -128,7 +136,7 @@ __global__ void __launch_bounds__(Config::kThreads, 4)
     const int within = job % per_task;
     job += gridDim.x * (Config::kThreads / 32);
     const MergeTask following = plan.tasks[min(job / per_task, args.last_task)];
-    run<Out, Config::kFlushParts>(args, task, within / passes, within % passes * 32);
+    run<Config>(args, task, within / passes, within % passes * 32);
     task = following;
   }
   wait_for_previous();

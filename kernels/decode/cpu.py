@@ -17,10 +17,10 @@ from stepgraph.kernels.attention.cpu import (
     store_new,
     write_result,
 )
-from stepgraph.kernels.attention.mask import make_mask, sees
+from stepgraph.kernels.attention.mask import sees, tree_visibility
 from stepgraph.kernels.attention.score import scores_of
 from stepgraph.kernels.attention.softmax import SoftmaxState
-from stepgraph.kernels.common.cpu import items_at, read_vector, tensor_at
+from stepgraph.kernels.common.cpu import items_at, read_vector
 from stepgraph.kernels.common.operands import KERNELS
 from stepgraph.kernels.decode.tiling import TILE_TOKENS
 from stepgraph.runtime.arrays.dtypes import BOOL, FLOAT32, INT32, INT64, DType, HostArray
@@ -54,13 +54,11 @@ def _visibility(variant: Variant, args: Any, segment: Any) -> tuple[HostArray, H
     distance = first_new + queries[:, None] - keys
     seen = sees(args.mask, distance)
     if variant.tree:
-        shape = args.batch, variant.query_tokens, 1, variant.query_tokens
-        tree = tensor_at(args.tree_mask, shape, BOOL)[segment.row, :, 0] & in_use
-        positions = max(first_new, 0) + tree.sum(1) - tree.diagonal()
-        new = np.maximum(keys - first_new, 0)
-        distance = positions[:, None] - np.where(keys < first_new, keys, positions[new])
-        in_window = sees(make_mask(args.mask.window, causal=False), distance)
-        seen = ((keys < first_new) | tree[:, new]) & in_window
+        count = segment.count
+        tree = Tokens(segment.row, 0, count).of(args.tree_mask, 1, count, BOOL)[:, 0]
+        seen[:count], distance[:count] = tree_visibility(
+            tree, segment.length, args.mask.window, keys
+        )
     return seen & in_use[:, None], distance
 
 

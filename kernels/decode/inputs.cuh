@@ -22,9 +22,12 @@ class Inputs {
     // Calls `visit(word, row, first element)`.
     template <class Visit>
     void each(Visit visit) {
+      unsigned thread = threadIdx.x;
+      // Else the compiler works out each word's place before the main loop, and spills them.
+      if constexpr (kCount > 12) asm volatile("" : "+r"(thread));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const unsigned index = threadIdx.x + i * S::kThreads;
+        const unsigned index = thread + i * S::kThreads;
         if (index < kRows * kRowWords)
           visit(held[i], index / kRowWords, index % kRowWords * kPerWord);
       }
@@ -58,9 +61,11 @@ class Inputs {
     keys.each([&](unsigned& word, int token, int element) {
       word = load(args.new_k, row, token, coord.kv_head, element);
     });
-    values.each([&](unsigned& word, int token, int element) {
-      word = load(args.new_v, row, token, coord.kv_head, element);
-    });
+    if constexpr (!S::kLatent) {
+      values.each([&](unsigned& word, int token, int element) {
+        word = load(args.new_v, row, token, coord.kv_head, element);
+      });
+    }
     const int token = segment.length - segment.count + min(int(threadIdx.x), segment.count - 1);
     page = args.plan.slot_of(row, max(token, 0), S::kPageSize).page;
   }
@@ -75,9 +80,11 @@ class Inputs {
     keys.each([&](unsigned& word, int token, int element) {
       store(word, &staged.new_keys[token][element], k_scale);
     });
-    values.each([&](unsigned& word, int token, int element) {
-      store(word, &staged.new_values[token][element], v_scale);
-    });
+    if constexpr (!S::kLatent) {
+      values.each([&](unsigned& word, int token, int element) {
+        store(word, &staged.new_values[token][element], v_scale);
+      });
+    }
     if (threadIdx.x < S::kQueryTokens) staged.new_pages[threadIdx.x] = page;
     return true;
   }
@@ -92,8 +99,10 @@ class Inputs {
       const int index = token - first_new;
       const unsigned page = staged.new_pages[index];
       insert<typename S::KeyTile>(staged.new_keys[index], stage, args.k_pages, page, token);
-      insert<typename S::ValueTile>(staged.new_values[index], stage + S::KeyTile::kBytes,
-                                    args.v_pages, page, token);
+      if constexpr (!S::kLatent) {
+        insert<typename S::ValueTile>(staged.new_values[index], stage + S::kValueOffset,
+                                      args.v_pages, page, token);
+      }
     }
     coord.sync_team();
   }

@@ -7,23 +7,26 @@ from typing import Any
 
 from stepgraph.kernels.attention.call import LayerCall, Variant, variant_of
 from stepgraph.kernels.attention.geometry import Geometry
-from stepgraph.kernels.attention.kv_cache import KvCache, KvLayout
+from stepgraph.kernels.attention.kv_cache import KvCache
 from stepgraph.kernels.attention.mask import make_mask
-from stepgraph.kernels.attention.score import ScoreVariant, score_variant
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import (
     KERNELS,
     TYPE_NAMES,
-    TensorView,
     tensor_view,
 )
 from stepgraph.kernels.decode import cpu
 from stepgraph.kernels.decode.plan import DecodeState, download_segments
-from stepgraph.kernels.decode.tiling import MAX_WORKERS, Schedule, Tiling
+from stepgraph.kernels.decode.tiling import (
+    MAX_WORKERS,
+    Schedule,
+    Tiling,
+    blocks_per_worker,
+    split_tiling,
+)
 from stepgraph.runtime.arrays.dtypes import DType
 from stepgraph.runtime.arrays.strided import Strided
-from stepgraph.runtime.bindings import bind, bind_first
-from stepgraph.runtime.cuda.device import Device
+from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.jit.structs import read_struct
 from stepgraph.runtime.jit.template import Config, Template
 from stepgraph.runtime.launch import Cost, Launch
@@ -36,6 +39,7 @@ Fields = dict[str, Any]
 
 # Small enough to wait on an SM beside a split block.
 MERGE_THREADS = 256
+TILE_MERGE_BLOCKS = 2  # for each SM: split tiles make many more merge tasks than decode does
 
 
 @functools.cache
@@ -44,7 +48,6 @@ def _split_template(variant: Variant, tiling: Tiling) -> Template:
         "kQueryTokens": variant.query_tokens,
         "kPageSize": variant.page_size,
         "kLayout": variant.layout,
-        "kTree": variant.tree,
         "kRagged": variant.ragged,
         "kWarps": tiling.warps,
         "kTeamWarps": tiling.team_warps,
@@ -61,35 +64,29 @@ def _split_template(variant: Variant, tiling: Tiling) -> Template:
     return Template(file, "split", SplitArguments, cpu_kernel, config, shared)
 
 
-def split_template(
-    schedule: Schedule,
-    layout: KvLayout = KvLayout.CONTIGUOUS,
-    *,
-    tree: bool = False,
-    ragged: bool = False,
-    **score: bool,
-) -> Template:
-    """`score` are the fields of ScoreVariant."""
+def split_template(schedule: Schedule, **flags: Any) -> Template:
+    """`flags` are fields of Variant."""
     geometry = schedule.geometry
-    own = geometry.query_tokens, geometry.page_size, tree, ragged
-    variant = variant_of(geometry, layout, ScoreVariant(**score), *own)
-    return _split_template(variant, schedule.tiling)
+    own = {"query_tokens": geometry.query_tokens, "page_size": geometry.page_size}
+    variant = variant_of(geometry, **{"latent": schedule.latent} | own | flags)
+    return _split_template(variant, split_tiling(geometry, schedule.properties, variant.latent))
 
 
 @functools.cache
-def _merge_template(dtype: DType, flush_parts: int) -> Template:
+def _merge_template(dtype: DType, flush_parts: int, ordered: bool) -> Template:
     config: Config = {
         "Out": TYPE_NAMES[dtype],
         "kThreads": MERGE_THREADS,
         "kFlushParts": flush_parts,
+        "kOrdered": ordered,
     }
     cpu_kernel = functools.partial(cpu.merge, dtype)
     return Template(KERNELS / "decode/combine.cu", "merge", MergeArguments, cpu_kernel, config)
 
 
-def merge_template(dtype: DType, max_parts: int = 0) -> Template:
+def merge_template(dtype: DType, max_parts: int = 0, *, ordered: bool = False) -> Template:
     """Only `partition_tokens` can make so many parts that their sum needs flushing."""
-    return _merge_template(dtype, MAX_WORKERS if max_parts > MAX_WORKERS else 0)
+    return _merge_template(dtype, MAX_WORKERS if max_parts > MAX_WORKERS else 0, ordered)
 
 
 def _can_chain(previous: Launch | None, state: DecodeState, layer: LayerCall) -> bool:
@@ -102,13 +99,6 @@ def _can_chain(previous: Launch | None, state: DecodeState, layer: LayerCall) ->
         return False
     stored_by = previous.stored_by
     return stored_by is None or (stored_by is state and layer.options.new_k is not None)
-
-
-def _tree_mask(mask: Strided | None) -> Any:
-    if mask is None:
-        return TensorView()
-    batch, query, new_token = mask.strides
-    return bind_first(TensorView, mask, batch, query, 0, new_token)
 
 
 def _result_bytes(geometry: Geometry, segments: list[Any], *, split: bool) -> int:
@@ -138,8 +128,9 @@ def merge_bytes(state: PlanState, schedule: Schedule) -> int:
     return _partial_bytes(geometry, segments) + results
 
 
-def partials_in(workspace: Strided, slots: int, geometry: Geometry) -> Any:
-    states = slots * geometry.query_tokens * geometry.query_heads
+def partials_in(workspace: Strided, tokens: int, geometry: Geometry) -> Any:
+    """With room for the partial results of this many tokens."""
+    states = tokens * geometry.query_heads
     return bind(_Partials, values=workspace, stats=workspace.part(4 * states * geometry.value_dim))
 
 
@@ -147,34 +138,38 @@ def split_launch(
     schedule: Schedule, layer: LayerCall, fields: Fields, cost: Callable[[], Cost], early: bool
 ) -> Launch:
     """`fields` are those of CallParams, `plan`, `partials` and `batch`. It may start `early`."""
-    options, ragged = layer.options, bool(fields["plan"].token_ends)
-    flags = score_variant(options)._asdict() | {"tree": options.tree_mask is not None}
+    geometry, ragged = schedule.geometry, bool(fields["plan"].token_ends)
+    tiling = split_tiling(geometry, schedule.properties, layer.cache.latent)
+    sizes = {"query_tokens": geometry.query_tokens, "page_size": geometry.page_size}
+    variant = layer.variant(geometry, layer.layout(4), ragged=ragged, **sizes)
     own = {"workers": schedule.workers, "chained": early and not ragged}
     return Launch(
-        split_template(schedule, layer.layout(4), ragged=ragged, **flags),
+        _split_template(variant, tiling),
         layer.q.place,
-        (schedule.worker_blocks, schedule.workers),
-        32 * schedule.tiling.warps,
-        bind(SplitArguments, tree_mask=_tree_mask(options.tree_mask), **own, **fields),
+        (blocks_per_worker(geometry, tiling), schedule.workers),
+        32 * tiling.warps,
+        bind(SplitArguments, **own, **fields),
         cost=cost,
         programmatic=early,
     )
 
 
 def merge_launch(
-    schedule: Schedule,
-    device: Device,
+    template: Template,
+    layer: LayerCall,
     fields: Fields,
     cost: Callable[[], Cost],
+    *,
     tasks: int,
-    blocks: int = 1,
+    query_tokens: int = 1,
+    blocks: int = TILE_MERGE_BLOCKS,
 ) -> Launch:
     """The plan has room for this many `tasks`, and there are `blocks` for each SM."""
-    geometry = schedule.geometry
+    device = layer.q.place
     shared = "plan", "results", "partials", "batch", "page_count", "query_heads"
-    own = {"query_tokens": geometry.query_tokens, "columns": geometry.value_dim // 4}
+    own = {"query_tokens": query_tokens, "columns": layer.cache.value_dim // 4}
     merge = Launch(
-        merge_template(geometry.dtype, schedule.max_parts),
+        template,
         device,
         (blocks * device.properties.multiprocessors, 1),
         MERGE_THREADS,
@@ -193,16 +188,22 @@ def decode_launches(
     schedule, geometry = state.schedule, state.geometry
     fields = layer.params(tensor_view, make_mask(geometry.window)) | {
         "plan": state.plan,
-        "partials": partials_in(workspace, schedule.slots, geometry),
+        "partials": partials_in(workspace, schedule.slots * geometry.query_tokens, geometry),
         "batch": layer.q.shape[0],
     }
-    chained, device = _can_chain(previous, state, layer), layer.q.place
+    chained = _can_chain(previous, state, layer)
     split = split_launch(
         schedule, layer, fields, lambda: split_cost(state, schedule, layer.cache), chained
     )
     merge = merge_launch(
-        schedule, device, fields, lambda: Cost(merge_bytes(state, schedule)), schedule.slots
+        merge_template(geometry.dtype, schedule.max_parts),
+        layer,
+        fields,
+        lambda: Cost(merge_bytes(state, schedule)),
+        tasks=schedule.slots,
+        query_tokens=geometry.query_tokens,
+        blocks=1,
     )
-    split.reads_plan, split.queries = state, layer.q.shape[:-2]
+    split.reads_plan, split.queries = state.owner or state, layer.q.shape[:-2]
     merge.stored_by = None if layer.options.new_k is None else state
     return split, merge

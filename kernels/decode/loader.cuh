@@ -73,8 +73,11 @@ class Loader {
     enter(share.first);
     look_ahead();
     keys = origin<KeyTile>(args.k_pages);
-    values = origin<ValueTile>(args.v_pages);
-    asm("" : "+l"(keys), "+l"(values));  // else the compiler works them out again for each tile
+    asm("" : "+l"(keys));  // else the compiler works it out again for each tile
+    if constexpr (!S::kLatent) {
+      values = origin<ValueTile>(args.v_pages);
+      asm("" : "+l"(values));
+    }
   }
 
   // Starts loading the next tile, if there is one. Either way it is one cp.async group.
@@ -90,7 +93,9 @@ class Loader {
       const unsigned first_page = page_of(0);
       stage = per_lane(stage);
       copy<KeyTile>(stage, keys, args.k_pages, first_page);
-      copy<ValueTile>(stage + KeyTile::kBytes, values, args.v_pages, first_page);
+      if constexpr (!S::kLatent) {
+        copy<ValueTile>(stage + S::kValueOffset, values, args.v_pages, first_page);
+      }
       run.first += coord.kTileStep;
       ++tile;
     }

@@ -27,6 +27,8 @@ class TensorCoreMma : public Fragments<S> {
   static constexpr bool kBytes = S::Format::kBits == 8;
   using Operand = typename S::Operand;
   static constexpr int kSteps = KeyTile::kPaddedDim / 16;
+  // Wide values leave registers for only some of a query, and the rest is read for each tile.
+  static constexpr int kHeldSteps = F::kValueTiles > 16 && kSteps > 8 ? 8 : kSteps;
 
  public:
   explicit TensorCoreMma(const ThreadCoord<S>& coord) : coord(coord) {}
@@ -37,20 +39,25 @@ class TensorCoreMma : public Fragments<S> {
   }
 
   void read_queries(const typename S::Staged& staged) {
-    const int t = coord.lane % 4;
 #pragma unroll
     for (int n = 0; n < S::kQueryTiles; ++n) {
       // Columns past the last query repeat it, and are never written out.
       const int query = coord.warp_query - coord.block_query + 8 * n + coord.lane / 4;
-      const Query* source = staged.queries[min(query, S::kBlockQueries - 1)];
+      staged_queries[n] = staged.queries[min(query, S::kBlockQueries - 1)];
+      if constexpr (!kSame<Operand, Query>) {
+        Fp16Fit& fit = fits[n] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        // An ldmatrix of bytes gives each thread four adjacent elements, so the query follows suit.
-        const int element = 16 * (i / 2) + (kBytes ? 4 * t + 2 * (i % 2) : 2 * t + 8 * (i % 2));
-        queries[n][i] = *reinterpret_cast<const unsigned*>(source + element);
+        for (int i = 0; i < 2 * kSteps; ++i) fit.see(staged_pair(n, i));
+        fit.agree<4>();
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+          undo[n][which] =
+              __shfl_sync(kAllLanes, fit.inverse(), 4 * (2 * (coord.lane % 4) + which));
+        }
       }
+#pragma unroll
+      for (int i = 0; i < 2 * kHeldSteps; ++i) queries[n][i] = operand_pair(n, i);
     }
-    fit_to_fp16();
   }
 
   void qk(const char* tile, typename F::Scores& scores) const {
@@ -69,8 +76,10 @@ class TensorCoreMma : public Fragments<S> {
           a[i] = kBytes ? widen(k[2 * half + i % 2] >> 16 * (i / 2)) : k[i];
 #pragma unroll
         for (int n = 0; n < S::kQueryTiles; ++n) {
-          mma_m16n8k16<Operand>(chains[step % kChains][n], a, queries[n][2 * step],
-                                queries[n][2 * step + 1]);
+          const auto b = [&](int i) {
+            return i < 2 * kHeldSteps ? queries[n][i] : operand_pair(n, i);
+          };
+          mma_m16n8k16<Operand>(chains[step % kChains][n], a, b(2 * step), b(2 * step + 1));
         }
       }
     }
@@ -108,30 +117,14 @@ class TensorCoreMma : public Fragments<S> {
  private:
   static unsigned widen(unsigned bits) { return S::Format::template decode<Operand>(bits); }
 
-  // bf16 has more range than fp16, so each query is moved there by a power of two, which is exact.
-  void fit_to_fp16() {
-    if constexpr (!kSame<Operand, Query>) {
-#pragma unroll
-      for (int n = 0; n < S::kQueryTiles; ++n) {
-        unsigned exponent = 15;
-#pragma unroll
-        for (unsigned pair : queries[n])
-          exponent = max(exponent, max(pair >> 23 & 255, pair >> 7 & 255));
-        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
-        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
-        const float factor = __uint_as_float((254 + 14 - exponent) << 23);  // the largest to 2^14
-#pragma unroll
-        for (unsigned& pair : queries[n]) {
-          pair = pack<Float16>(factor * __uint_as_float(pair << 16),
-                               factor * __uint_as_float(pair & 0xffff0000));
-        }
-#pragma unroll
-        for (int which = 0; which < 2; ++which) {
-          const int holder = 4 * (2 * (coord.lane % 4) + which);
-          undo[n][which] = __uint_as_float((__shfl_sync(kAllLanes, exponent, holder) - 14) << 23);
-        }
-      }
-    }
+  // An ldmatrix of bytes gives each thread four adjacent elements, so the query follows suit.
+  unsigned staged_pair(int n, int i) const {
+    const int t = coord.lane % 4;
+    const int element = 16 * (i / 2) + (kBytes ? 4 * t + 2 * (i % 2) : 2 * t + 8 * (i % 2));
+    return *reinterpret_cast<const unsigned*>(staged_queries[n] + element);
+  }
+  unsigned operand_pair(int n, int i) const {
+    return kSame<Operand, Query> ? staged_pair(n, i) : fits[n].apply(staged_pair(n, i));
   }
 
   // V^T as A operands, for the columns in one pair of chunks.
@@ -165,8 +158,10 @@ class TensorCoreMma : public Fragments<S> {
   }
 
   const ThreadCoord<S>& coord;
-  unsigned queries[S::kQueryTiles][2 * kSteps];  // Q^T as B operands
-  float undo[S::kQueryTiles][2];  // what `fit_to_fp16` scaled each query by, inverted
+  const Query* staged_queries[S::kQueryTiles];
+  unsigned queries[S::kQueryTiles][2 * kHeldSteps];  // Q^T as B operands
+  Fp16Fit fits[S::kQueryTiles];
+  float undo[S::kQueryTiles][2];  // the inverse of those, for the queries whose scores it holds
 };
 
 // The same fragments from float32 multiply-adds, since tensor cores would round the operands.

@@ -23,7 +23,7 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 2)
     plan(const __grid_constant__ PlanArguments args) {
   if (args.skip && *args.skip) return;
-  if (blockIdx.x) return prepare_rows<Config::kThreads>(args);
+  if (blockIdx.x) return prepare_rows<Config::kThreads>(args, blockIdx.x - 1);
   __shared__ SchedulerStorage<Config> storage;
   schedule_stream_k(storage, args.plan, args.scheduler, args.rows,
                     [&](int row) { return read_row(args, row); });

@@ -46,6 +46,14 @@ struct Plan : BlockTable {
   int* token_ends;
 };
 
+// The partial results of a row that shares a prefix: `earlier` ones, which another kernel writes,
+// and then its own.
+struct RowSlots {
+  int earlier;
+  int first;
+  int count;
+};
+
 // Only a call knows how many pages its cache has, and how many rows its q. A ragged q has
 // tokens instead, and `row` is then a token.
 inline bool is_bad(unsigned pages_needed, int row, int page_count, int batch) {
@@ -56,8 +64,9 @@ inline bool is_bad(unsigned pages_needed, int row, int page_count, int batch) {
 constexpr int kPartsPerLane = 4;
 
 // Lanes that share a row's parts. It depends on `parts` alone, and so does the order of the sum.
-inline int merge_lanes(int parts) {
-  return min(32, 1 << (32 - __clz(ceil_div(parts, kPartsPerLane) - 1)));
+// An `ordered` merge takes them one after another.
+inline int merge_lanes(int parts, bool ordered = false) {
+  return ordered ? 1 : min(32, 1 << (32 - __clz(ceil_div(parts, kPartsPerLane) - 1)));
 }
 
 }  // namespace stepgraph::decode

@@ -26,12 +26,14 @@ _CONFIG: Config = {"kThreads": PLAN_THREADS, "kMaxWorkers": MAX_WORKERS}
 PLAN = Template(_FILE, "plan", PlanArguments, cpu.plan, _CONFIG, pointees=(Share, MergeTask))
 
 
-def stream_sections(schedule: Schedule, merge_tasks: int) -> dict[str, int]:
+def merge_sections(tasks: int) -> dict[str, int]:
+    return {"task_count": 4, "tasks": (tasks + 1) * ctypes.sizeof(MergeTask)}
+
+
+def stream_sections(schedule: Schedule) -> dict[str, int]:
     return {
         "shares": schedule.workers * ctypes.sizeof(Share),
-        "task_count": 4,
         "segments": schedule.segments * ctypes.sizeof(Segment),
-        "tasks": (merge_tasks + 1) * ctypes.sizeof(MergeTask),
     }
 
 
@@ -39,21 +41,23 @@ def scheduler_params(schedule: Schedule) -> Any:
     return SchedulerParams(**{x: getattr(schedule, x) for x, _ in SchedulerParams._fields_})
 
 
-def _sections(schedule: Schedule) -> dict[str, int]:
-    return section_bytes(schedule.geometry, **stream_sections(schedule, schedule.slots))
+def decode_sections(schedule: Schedule) -> dict[str, int]:
+    return section_bytes(
+        schedule.geometry, **stream_sections(schedule), **merge_sections(schedule.slots)
+    )
 
 
 class DecodeState(LoopState):
     queries_name = "query_counts"
 
-    def __init__(self, schedule: Schedule, memory: Strided) -> None:
-        super().__init__(schedule.geometry, memory, Plan, _sections(schedule))
+    def __init__(self, schedule: Schedule, memory: Strided, owner: PlanState | None = None) -> None:
+        super().__init__(schedule.geometry, memory, Plan, decode_sections(schedule), owner)
         self.schedule = schedule
         self.scheduler = scheduler_params(schedule)
 
     @staticmethod
     def size(schedule: Schedule) -> int:
-        return sum(_sections(schedule).values())
+        return sum(decode_sections(schedule).values())
 
     def launch(
         self, lengths: Strided, queries: Strided | None = None, table: Strided | None = None

@@ -46,6 +46,7 @@ struct ScheduledRow {
   int segment;  // the first of its segments, slots and merge tasks
   int slot;
   int task;
+  int earlier;  // slots before its own
 };
 
 // Narrows `segment` to the row's given part, and returns the worker that attends to it.
@@ -77,10 +78,12 @@ struct SchedulerStorage {
 };
 
 // It writes the plan only once the previous kernel has ended, so it may begin beside the plan's
-// readers. `row_at` must give an empty row from `rows` on.
+// readers. `row_at` must give an empty row from `rows` on. It completes the RowSlots of the first
+// `sharing_rows`.
 template <bool kRagged = false, class Config, class RowAt>
 void schedule_stream_k(SchedulerStorage<Config>& storage, const Plan& plan,
-                       const SchedulerParams& params, int rows, RowAt row_at) {
+                       const SchedulerParams& params, int rows, RowAt row_at,
+                       RowSlots* row_slots = nullptr, int sharing_rows = 0) {
   constexpr int kThreads = Config::kThreads;
   auto& [scheduled, first, stop, slots, tasks] = storage;
   const int thread = threadIdx.x;
@@ -111,11 +114,14 @@ void schedule_stream_k(SchedulerStorage<Config>& storage, const Plan& plan,
                       : params.partition ? fixed_parts(params, row)
                                          : (start + tiles_of(row) - 1) / share - start / share + 1;
     const int earlier = segments;
-    scheduled[thread] = {row, start, parts, scan<kThreads>(parts, segments), -1, 0};
-    if (parts > 1) {
-      scheduled[thread].slot = atomicAdd(&slots, parts);
-      scheduled[thread].task = atomicAdd(&tasks, merge_lanes(parts));
+    const bool shares = kRagged && parts && base + thread < sharing_rows;
+    const int before = shares ? row_slots[base + thread].earlier : 0, all = before + parts;
+    scheduled[thread] = {row, start, parts, scan<kThreads>(parts, segments), -1, 0, before};
+    if (all > 1) {
+      scheduled[thread].slot = atomicAdd(&slots, all);
+      scheduled[thread].task = atomicAdd(&tasks, merge_lanes(all));
     }
+    if (before) row_slots[base + thread] = {before, scheduled[thread].slot, all};
     __syncthreads();
 
     for (int index = earlier + thread; index - thread < segments; index += kThreads) {
@@ -125,8 +131,8 @@ void schedule_stream_k(SchedulerStorage<Config>& storage, const Plan& plan,
         if (scheduled[owner + step].segment <= index) owner += step;
       }
       const ScheduledRow at = scheduled[owner];
-      const int part = index - at.segment;
-      Segment segment = {base + owner, 0, 0, at.row.length, at.row.count, at.slot + part};
+      const int part = index - at.segment, before = kRagged ? at.earlier : 0;
+      Segment segment = {base + owner, 0, 0, at.row.length, at.row.count, at.slot + before + part};
       int worker = 0;
       if (index < segments) {
         worker = split_row(params, at, part, share, segment);
@@ -141,8 +147,10 @@ void schedule_stream_k(SchedulerStorage<Config>& storage, const Plan& plan,
       if constexpr (kRagged) segment.token = plan.token_ends[segment.row] - 1;
       plan.segments[index] = segment;
       if (opens_share) plan.shares[worker].first = segment;
-      if (at.parts > 1 && part < merge_lanes(at.parts)) {
-        plan.tasks[at.task + part] = {segment.row, at.slot, at.parts, part, segment.token};
+      const int all = before + at.parts, slices = all > 1 ? merge_lanes(all) : 0;
+#pragma unroll 1
+      for (int slice = part; slice < slices; slice += at.parts) {
+        plan.tasks[at.task + slice] = {segment.row, at.slot, all, slice, segment.token};
       }
     }
   }

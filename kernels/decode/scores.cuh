@@ -29,7 +29,9 @@ class TileScores {
 #pragma unroll
       for (int j = 0; j < S::kQueryTokens; ++j) {
         if (max(int(coord.lane), j) >= segment.count || first_new + j < 0) continue;
-        sees |= (*locate<char>(args.tree_mask, segment.row, coord.lane, 0, j) != 0) << j;
+        sees |= (*locate<char>(args.tree_mask, segment.row, S::token_of(segment) + coord.lane, 0,
+                               j) != 0)
+                << j;
       }
       new_position = max(first_new, 0) + __popc(sees & ~(1u << coord.lane));
     }

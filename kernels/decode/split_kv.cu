@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
           scoring.apply(first, scores);
           softmax.exponentiate(scores);
           const Range valid = {segment.begin - first, segment.end - first};
-          mma.pv(tile + S::KeyTile::kBytes, valid, scores, softmax.sums);
+          mma.pv(tile + S::kValueOffset, valid, scores, softmax.sums);
         }
         coord.sync_team();
         loader.load(tile);

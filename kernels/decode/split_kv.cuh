@@ -9,8 +9,7 @@ namespace stepgraph::decode {
 struct SplitArguments : CallParams {
   Plan plan;
   Partials partials;
-  TensorView tree_mask;  // bytes, [batch, query, -, new token]
-  int batch;             // rows of q, or its tokens if it is ragged
+  int batch;  // rows of q, or its tokens if it is ragged
   int workers;
   int chained;  // the previous call may still be running; see can_chain in launch.py
 };
@@ -36,9 +35,11 @@ struct SplitShape : Config {
   using Tile = Either<Config::kLayout == kClassic, Classic<Stored, kDim, kTeamThreads>,
                       TokenMajor<Stored, kDim, kTeamThreads>>;
   using KeyTile = Tile<ChunkMajor, Config::kHeadDim>;
-  using ValueTile = Tile<ElementMajor, Config::kValueDim>;
+  using ValueTile = Either<Config::kLatent, LeadingColumns<KeyTile, Stored, Config::kValueDim>,
+                           Tile<ElementMajor, Config::kValueDim>>;
 
-  static constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes;
+  static constexpr int kValueOffset = Config::kLatent ? 0 : KeyTile::kBytes;  // in a stage
+  static constexpr int kStageBytes = KeyTile::kBytes + (Config::kLatent ? 0 : ValueTile::kBytes);
   static constexpr int kPaddedHeadDim = round_up(Config::kHeadDim, 32);
   // Rows are padded by 16 bytes, so that the eight of a fragment fall in different banks.
   static constexpr int kQueryPitch = kPaddedHeadDim + 16 / sizeof(typename Config::Query);

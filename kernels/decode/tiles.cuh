@@ -54,6 +54,15 @@ struct TokenMajor : TileShape<Stored, kDim> {
   }
 };
 
+// Latent values: the first columns of a tile of keys.
+template <class Keys, class Stored, int kDim>
+struct LeadingColumns : TileShape<Stored, kDim> {
+  static int chunk_offset(unsigned token, unsigned chunk) {
+    return Keys::chunk_offset(token, chunk);
+  }
+  static int offset(unsigned token, unsigned element) { return Keys::offset(token, element); }
+};
+
 // [chunk][token], for the keys of vLLM's classic layout. Adjacent threads copy adjacent tokens.
 template <class Stored, int kDim, int kThreads>
 struct ChunkMajor : TileShape<Stored, kDim> {

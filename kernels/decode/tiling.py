@@ -6,7 +6,7 @@ The constants were tuned on an H100, on the cases of `stepgraph bench decode`.
 import functools
 from dataclasses import dataclass
 
-from stepgraph.kernels.attention.geometry import Geometry
+from stepgraph.kernels.attention.geometry import NARROW_DIM, Geometry
 from stepgraph.kernels.attention.softmax import flush_keys
 from stepgraph.kernels.common.operands import KERNELS, MAX_INT
 from stepgraph.runtime.arrays.dtypes import FLOAT32
@@ -44,6 +44,8 @@ class Tiling:
 @dataclass(frozen=True)
 class Schedule:
     geometry: Geometry
+    properties: Properties
+    latent: bool  # whether it was made for latent values. It serves calls of either kind
     tiling: Tiling
     worker_blocks: int  # the grid is this many blocks for each worker
     workers: int
@@ -83,13 +85,18 @@ def _other_shared_bytes(geometry: Geometry, teams: int, queries: int) -> int:
     return states + staged + 4 * round_up(queries, 4)
 
 
-def _fit_tiling(geometry: Geometry, properties: Properties, blocks: int) -> Tiling | None:
+def _fit_tiling(
+    geometry: Geometry, properties: Properties, blocks: int, latent: bool
+) -> Tiling | None:
     shared_limit = (properties.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
     dims = geometry.head_dim, geometry.value_dim
-    stage_bytes = sum(_tile_bytes(dim, geometry.kv_dtype.itemsize) for dim in dims)
+    stage_bytes = sum(_tile_bytes(dim, geometry.kv_dtype.itemsize) for dim in dims[: 2 - latent])
+    wanted_stages = 2 if max(dims) <= NARROW_DIM else 3  # a wide tile is long in the MMAs
     queries = geometry.group * geometry.query_tokens
     tile_registers = round_up(dims[0], 32) // 8 + round_up(dims[1], 32) // 4
-    max_tiles = 1 if geometry.dtype == FLOAT32 else min(4, FRAGMENT_REGISTERS // tile_registers)
+    max_tiles = (
+        1 if geometry.dtype == FLOAT32 else min(4, FRAGMENT_REGISTERS // tile_registers) or 1
+    )
     tiles = ceil_div(queries, 8)
     warps = MAX_WARPS // blocks
     while warps:
@@ -99,7 +106,7 @@ def _fit_tiling(geometry: Geometry, properties: Properties, blocks: int) -> Tili
         teams = warps // team_warps
         others = _other_shared_bytes(geometry, teams, block_queries)
         room = (shared_limit - others) // (teams * stage_bytes)
-        stages = min(room, 16, max(2, RING_BYTES // (blocks * teams * stage_bytes)))
+        stages = min(room, 16, max(wanted_stages, RING_BYTES // (blocks * teams * stage_bytes)))
         if stages >= 2:
             shared = others + teams * stages * stage_bytes
             flush = flush_keys(geometry.dtype, ceil_div(geometry.max_visible, teams))
@@ -110,16 +117,30 @@ def _fit_tiling(geometry: Geometry, properties: Properties, blocks: int) -> Tili
     return None
 
 
-def _choose_tiling(geometry: Geometry, properties: Properties) -> Tiling:
+def _choose_tiling(geometry: Geometry, properties: Properties, latent: bool) -> Tiling | None:
     """Two blocks an SM where they fit whole: one streams while the other ends a row."""
-    single, pair = (_fit_tiling(geometry, properties, blocks) for blocks in (1, 2))
-    if single is None:
-        raise ValueError(f"too many query_tokens for float32 heads this wide on {properties.name}")
+    single, pair = (_fit_tiling(geometry, properties, blocks, latent) for blocks in (1, 2))
     # With one KV head, two would split a long row into twice the parts, which slows the merge more.
-    if pair is None or geometry.kv_heads == 1:
+    if single is None or pair is None or geometry.kv_heads == 1:
         return single
     whole = 2 * pair.warps == MAX_WARPS and pair.block_queries == single.block_queries
     return pair if whole else single
+
+
+@functools.lru_cache(maxsize=1024)
+def split_tiling(geometry: Geometry, properties: Properties, latent: bool) -> Tiling:
+    if (tiling := _choose_tiling(geometry, properties, latent)) is None:
+        raise ValueError(
+            f"{geometry.dtype} heads of {geometry.head_dim} and {geometry.value_dim}, with "
+            f"{geometry.query_tokens} query_tokens, do not fit in the shared memory of "
+            f"{properties.name}: use fewer query_tokens, smaller heads or a 16-bit dtype"
+        )
+    return tiling
+
+
+def blocks_per_worker(geometry: Geometry, tiling: Tiling) -> int:
+    queries = geometry.group * geometry.query_tokens
+    return geometry.kv_heads * ceil_div(queries, tiling.block_queries)
 
 
 def _choose_workers(resident_blocks: int, worker_blocks: int) -> int:
@@ -131,9 +152,11 @@ def _choose_workers(resident_blocks: int, worker_blocks: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def make_schedule(geometry: Geometry, properties: Properties) -> Schedule:
-    tiling = _choose_tiling(geometry, properties)
-    queries = geometry.group * geometry.query_tokens
-    worker_blocks = geometry.kv_heads * ceil_div(queries, tiling.block_queries)
+    latent = geometry.expects_latent
+    if geometry.head_dim > NARROW_DIM and not _choose_tiling(geometry, properties, latent):
+        latent = True
+    tiling = split_tiling(geometry, properties, latent)
+    worker_blocks = blocks_per_worker(geometry, tiling)
     workers = _choose_workers(tiling.blocks * properties.multiprocessors, worker_blocks)
 
     partition = geometry.partition_tokens or geometry.batch_invariant * INVARIANT_PART_TOKENS
@@ -149,6 +172,8 @@ def make_schedule(geometry: Geometry, properties: Properties) -> Schedule:
         slots = min(segments, 2 * (workers - 1))
     schedule = Schedule(
         geometry=geometry,
+        properties=properties,
+        latent=latent,
         tiling=tiling,
         worker_blocks=worker_blocks,
         workers=workers,

@@ -1,14 +1,14 @@
 // Divides a mixed step among the SMs: how many decode's stream-K workers get, and into how many
-// parts the keys of the other rows are split. Each thread of a block estimates one choice.
+// parts the keys of the other work are split. Each thread of a block estimates one choice.
 #pragma once
 
-#include "../common/operands.cuh"
+#include "../prefill/plan.cuh"
 
 namespace stepgraph::mixed {
 
 constexpr int kWaves = 3;       // a split aims at up to this many work items for each block
 constexpr int kMaxParts = 128;  // of a tile
-constexpr int kMinPartKeys = 512;
+constexpr int kMinPartKeys = 256;
 
 // Times are in microseconds; see plan.py.
 struct Costs {
@@ -21,16 +21,23 @@ struct Costs {
   int sms;
   int overlap;  // whether the two kernels can run side by side
   int kv_heads;
-  int slots;  // for the tiles' partial results
+  int slots;   // for partial results, besides those of the rows that stream-K splits
+  int chunks;  // whether keys can be split only into batch invariance's chunks, and then into all
+
+  int fewest_parts(int begin, int end) const {
+    return chunks ? (end - 1) / prefill::kChunkKeys - begin / prefill::kChunkKeys + 1 : 1;
+  }
 };
 
-// A row that the prefill kernel takes.
+// A row or a shared prefix that the prefill kernel takes.
 struct TiledRow {
   int tokens;
   int tiles;
   int fewest_keys;  // of its first tile
   int most_keys;    // of its last
   int keys;         // of all of them together
+  int chunks;       // if it is split into those
+  bool partial;     // whether it has partial results even if it is not split
 };
 
 struct Choice {
@@ -40,59 +47,70 @@ struct Choice {
   float time;
 };
 
-inline int parts_of(const TiledRow& row, float part_keys) {
-  return min(max(int(__fdividef(row.most_keys, part_keys)), 1), kMaxParts);
+inline int parts_of(const Costs& costs, const TiledRow& row, float part_keys) {
+  const int parts = min(max(int(__fdividef(row.most_keys, part_keys)), 1), kMaxParts);
+  return costs.chunks && (row.partial || parts > 1) ? row.chunks : parts;
 }
 
-// The `count` rows stand for `scale` times as many.
-inline Choice estimate(const Costs& costs, const TiledRow* rows, int count, float scale,
-                       float streamed_keys, int workers, bool side_by_side, int waves) {
+// What the choices are about. The `count` rows stand for `scale` times as many.
+struct Work {
+  const TiledRow* rows;
+  int count;
+  float scale;
+  float streamed_keys;
+  int free_slots;
+};
+
+inline Choice estimate(const Costs& costs, const Work& work, int workers, bool side_by_side,
+                       int waves) {
   const int taken = side_by_side ? int(ceilf(workers * costs.worker_sms)) : 0;
   Choice choice = {workers, max(costs.sms - taken, 1), 0x1p40f};
-  const float heads = costs.kv_heads * scale;
+  const float heads = costs.kv_heads * work.scale;
   float tile_keys = 0, read_keys = 0;
-  for (int i = 0; i < count; ++i) {
-    tile_keys += 0.5f * (rows[i].fewest_keys + rows[i].most_keys) * rows[i].tiles * heads;
-    read_keys += rows[i].keys * scale;
+  for (int i = 0; i < work.count; ++i) {
+    const TiledRow& row = work.rows[i];
+    tile_keys += 0.5f * (row.fewest_keys + row.most_keys) * row.tiles * heads;
+    read_keys += row.keys * work.scale;
   }
   if (waves) choice.part_keys = fmaxf(tile_keys / (waves * choice.blocks), kMinPartKeys);
 
   float items = 0, slots = 0, shortest = 0x1p40f, longest = 0;
-  for (int i = 0; i < count; ++i) {
-    const float parts = parts_of(rows[i], choice.part_keys);
-    items += parts * rows[i].tiles * heads;
-    if (parts > 1) slots += parts * rows[i].tokens;
-    shortest = fminf(shortest, __fdividef(rows[i].fewest_keys, parts));
-    longest = fmaxf(longest, __fdividef(rows[i].most_keys, parts));
+  for (int i = 0; i < work.count; ++i) {
+    const TiledRow& row = work.rows[i];
+    const float parts = parts_of(costs, row, choice.part_keys);
+    items += parts * row.tiles * heads;
+    // Sharing has set aside the slots of the fewest parts.
+    if (!row.partial ? parts > 1 : !costs.chunks) slots += (parts - row.partial) * row.tokens;
+    shortest = fminf(shortest, __fdividef(row.fewest_keys, parts));
+    longest = fmaxf(longest, __fdividef(row.most_keys, parts));
   }
   const auto item_time = [&](float keys) { return keys * costs.tile_key + costs.item; };
   // No block ends before the average, the longest item, or the most items that one must take.
   const float average = (tile_keys * costs.tile_key + items * costs.item) / choice.blocks;
   const float rounds = ceilf(items / choice.blocks) * item_time(shortest);
-  const float tiled = count ? fmaxf(fmaxf(average, rounds), item_time(longest)) : 0;
-  const float streamed =
-      streamed_keys * fmaxf(costs.stream_key / (workers * costs.worker_sms), costs.memory_key);
-  // Once memory is the limit, the choice with the most slack in both kernels is the safest.
-  const float slower = fmaxf(tiled, streamed);
-  const float together = fmaxf(slower, (streamed_keys + read_keys) * costs.memory_key);
+  const float tiled = fmaxf(fmaxf(average, rounds), item_time(longest));
+  const float on_sms = work.streamed_keys * costs.stream_key / (workers * costs.worker_sms);
+  const float streamed = fmaxf(on_sms, work.streamed_keys * costs.memory_key);
+  // Once memory is the limit, the choice with the most slack on both kernels' SMs is the safest.
+  const float slower = fmaxf(tiled, on_sms);
+  const float together = fmaxf(slower, (work.streamed_keys + read_keys) * costs.memory_key);
   choice.time = side_by_side ? 0.9f * together + 0.1f * slower : tiled + streamed;
   choice.time += slots * costs.partial;
-  if (slots > costs.slots || taken >= costs.sms || (waves && scale > 1)) choice.time = 0x1p100f;
+  if (slots > work.free_slots || taken >= costs.sms || (waves && work.scale > 1))
+    choice.time = 0x1p100f;
   return choice;
 }
 
 // For the whole block. Thread 0's choice, the two kernels in turn and no split, always fits.
 template <int kThreads>
-Choice choose(const Costs& costs, const TiledRow* rows, int count, float scale, float streamed_keys,
-              int all_workers) {
+Choice choose(const Costs& costs, const Work& work, int all_workers) {
   constexpr int kShares = kThreads / (kWaves + 1);
   __shared__ unsigned best;
   __shared__ Choice chosen;
   const int share = threadIdx.x % kShares, waves = threadIdx.x / kShares;
-  const bool side_by_side = share && costs.overlap && streamed_keys > 0 && count;
+  const bool side_by_side = share && costs.overlap && work.streamed_keys > 0;
   const int workers = side_by_side ? ceil_div(share * all_workers, kShares) : all_workers;
-  const Choice own =
-      estimate(costs, rows, count, scale, streamed_keys, workers, side_by_side, waves);
+  const Choice own = estimate(costs, work, workers, side_by_side, waves);
   // Positive floats order as their bits do, and the lowest bits say whose time it is.
   const unsigned rank = __float_as_uint(own.time) / kThreads * kThreads + threadIdx.x;
   if (threadIdx.x == 0) best = rank;

@@ -1,141 +1,224 @@
 // Plans a mixed step. Grid: 1 + up to max_batch blocks.
 //
-// Block 0 gives the rows of one query to decode's stream-K scheduler and the others to the prefill
-// kernel, and balances the two (balance.cuh). The other blocks prepare a row each.
+// One block finds the shared prefixes, gives the rows of one query to decode's stream-K scheduler
+// and all else to the prefill kernel, and balances the two. The other blocks prepare a row each.
 #include "../decode/scheduler.cuh"
-#include "../prefill/spans.cuh"
-#include "balance.cuh"
+#include "prefixes.cuh"
 
 namespace stepgraph::mixed {
 
 using decode::Plan;
 using decode::SchedulerParams;
 using prefill::PrefillPlanArguments;
+using prefill::Span;
 
 struct MixedPlanArguments : PrefillPlanArguments {
   Plan stream;  // of the rows that decode's kernel takes
   SchedulerParams scheduler;
   Costs costs;
-  int streams;     // whether that kernel runs at all
-  int first_slot;  // after that kernel's
+  Sharing sharing;
+  int streams;  // whether that kernel runs at all
   int causal;
 };
 
-// A thread reads only the spans that it wrote, those equal to its index modulo the block's size.
 template <class Config>
 class Planner {
   static constexpr int kThreads = Config::kThreads;
 
  public:
   explicit Planner(const MixedPlanArguments& args)
-      : args(args), rows(args.plan.totals->broken ? 0 : args.rows) {}
+      : args(args), plan(args.plan), rows(args.plan.totals->broken ? 0 : args.rows) {}
 
-  void run() const {
+  void run() {
     __shared__ decode::SchedulerStorage<Config> storage;
+    if (args.sharing.posts) {
+      shared = PrefixFinder<kThreads>(args, args.sharing, args.costs).run(rows < args.rows);
+    }
     const Choice choice = balance();
+    number_prefixes(choice);
     SchedulerParams params = args.scheduler;
     params.workers = choice.workers;
     for (int idle = choice.workers + threadIdx.x; idle < args.scheduler.workers; idle += kThreads) {
       args.stream.shares[idle] = {};
     }
-    decode::schedule_stream_k<true>(storage, args.stream, params, rows,
-                                    [&](int row) { return streamed(row); });
-    __syncthreads();
-    number_items(choice, storage.tasks);
+    if (args.streams) {
+      decode::schedule_stream_k<true>(
+          storage, args.stream, params, rows, [&](int row) { return streamed(row); },
+          args.sharing.slots, sharing_rows());
+      __syncthreads();
+      slots = storage.slots, tasks = storage.tasks;
+    }
+    number_rows(choice);
+    place_members();
+    if (threadIdx.x > 0) return;
+    Totals& totals = *plan.totals;
+    totals.tiles = tiles, totals.splits = splits, totals.split_items = items;
+    totals.workers = choice.blocks;
+    *args.stream.task_count = tasks;
   }
 
  private:
-  prefill::Span span_of(int row) const {
-    return row < rows ? args.plan.spans[row] : prefill::Span{};
+  using Totals = prefill::Totals;
+
+  int sharing_rows() const { return shared.prefixes ? min(rows, kSharingRows) : 0; }
+  RowPrefix prefix_of(int row) const {
+    return row < sharing_rows() ? args.sharing.prefixes[row] : RowPrefix{0, -1};
   }
-  bool is_streamed(const prefill::Span& span) const { return args.streams && span.count == 1; }
+
+  // Its `begin` is past any shared prefix.
+  Span own_span(int row) const {
+    Span span = row < rows ? plan.spans[row] : Span{};
+    span.begin = max(span.begin, prefix_of(row).keys);
+    return span;
+  }
+  bool is_streamed(const Span& span) const { return args.streams && span.count == 1; }
 
   KeySpan streamed(int row) const {
-    const prefill::Span span = span_of(row);
-    return is_streamed(span) ? key_span(span.length, 1, args.window) : KeySpan{};
+    const Span span = own_span(row);
+    if (!is_streamed(span) || span.length <= 0) return {};
+    return {span.begin, span.length, 1, false};
   }
 
-  TiledRow tiled(const prefill::Span& span) const {
+  int tiles_of(int tokens) const { return ceil_div(tokens * args.group, args.tile_queries); }
+
+  TiledRow tiled(int row, const Span& span) const {
     if (is_streamed(span) || !span.count) return {};
     const int length = max(span.length, 0), keys = length - span.begin;
     const int tile_tokens = min(ceil_div(args.tile_queries, args.group), span.count);
     const int most = args.causal ? min(keys, args.window + tile_tokens) : keys;
     const int fewest = args.causal ? max(length - span.count + tile_tokens, 0) : most;
-    const int tiles = ceil_div(span.count * args.group, args.tile_queries);
-    return {span.count, tiles, min(fewest, most), most, keys};
+    const int chunks = args.costs.fewest_parts(span.begin, length);
+    return {span.count, tiles_of(span.count),   min(fewest, most), most, keys,
+            chunks,     prefix_of(row).keys > 0};
+  }
+
+  TiledRow tiled(const Split& prefix) const {
+    const int keys = prefix.end - prefix.begin;
+    const int chunks = args.costs.fewest_parts(prefix.begin, prefix.end);
+    return {prefix.tokens, tiles_of(prefix.tokens), keys, keys, keys, chunks, true};
   }
 
   Choice balance() const {
     __shared__ TiledRow sample[kThreads];
-    int count = 0;
+    int count = shared.prefixes;
+    if (threadIdx.x < count) sample[threadIdx.x] = tiled(plan.splits[threadIdx.x]);
     long long own_keys = 0, keys = 0;
-    for (int base = 0; base < args.plan.max_batch; base += kThreads) {
+    for (int base = 0; base < plan.max_batch; base += kThreads) {
       const int row = base + threadIdx.x;
-      const prefill::Span span = span_of(row);
-      const TiledRow own = tiled(span);
+      const Span span = own_span(row);
+      const TiledRow own = tiled(row, span);
       const int at = scan<kThreads>(int(own.tiles > 0), count);
       if (own.tiles && at < kThreads) sample[at] = own;
-      if (is_streamed(span) && span.length > 0) own_keys += span.length - span.begin;
-      if (row < args.plan.max_batch) {
+      if (is_streamed(span) && span.length > 0) own_keys += span.length - span.begin + row_keys();
+      if (row < plan.max_batch)
         args.stream.token_ends[row] = is_streamed(span) ? span.start + 1 : 0;
-      }
     }
     scan<kThreads>(own_keys, keys);
     if (!count) return {args.scheduler.workers, 0, 0x1p40f};
     const int sampled = min(count, kThreads);
     const float scale = count > sampled ? float(count) / sampled : 1;
-    return choose<kThreads>(args.costs, sample, sampled, scale, keys, args.scheduler.workers);
+    const Work work = {sample, sampled, scale, float(keys), args.costs.slots - shared.slots};
+    return choose<kThreads>(args.costs, work, args.scheduler.workers);
   }
 
-  // Numbers the prefill kernel's work, and adds a merge task for each token of a split row.
-  void number_items(const Choice& choice, int tasks) const {
-    __shared__ decode::MergeTask firsts[kThreads];
-    __shared__ int2 ranges[kThreads];  // of a split row's tasks
-    int tiles = 0, items = 0, slots = args.first_slot;
-    for (int base = 0; choice.blocks && base < args.plan.max_batch; base += kThreads) {
-      const int row = base + threadIdx.x;
-      const prefill::Span span = span_of(row);
-      const TiledRow own = tiled(span);
-      const int parts = parts_of(own, choice.part_keys), split = parts > 1;
-      const int first_tile = scan<kThreads>(split ? 0 : own.tiles, tiles);
-      const int first_item = scan<kThreads>(split * parts * own.tiles, items);
-      const int slot = scan<kThreads>(split * parts * own.tokens, slots);
-      if (row < args.plan.max_batch) {
-        args.plan.spans[row].first_tile = first_tile;
-        args.plan.parts[row] = {first_item, parts, slot};
-      }
-      int split_rows = 0;
-      const int own_tasks = split * own.tokens * decode::merge_lanes(parts);
-      const int at = scan<kThreads>(split, split_rows), task = scan<kThreads>(own_tasks, tasks);
-      if (split) firsts[at] = {row, slot, parts, 0, span.start}, ranges[at] = {task, own_tasks};
-      __syncthreads();
-      for (int i = threadIdx.x / 32; i < split_rows; i += kThreads / 32)
-        add_tasks(firsts[i], ranges[i]);
-    }
-    if (threadIdx.x > 0) return;
-    prefill::Totals& totals = *args.plan.totals;
-    totals.tiles = tiles, totals.split_items = items, totals.workers = choice.blocks;
-    *args.stream.task_count = tasks;
+  // What starting a row costs a stream-K worker, in keys.
+  int row_keys() const { return args.scheduler.row_cost * decode::kTileTokens / 2; }
+
+  // Of a prefix and all those that it continues.
+  int parts_through(int prefix) const {
+    int parts = 0;
+    for (; prefix >= 0; prefix = plan.splits[prefix].outer) parts += plan.splits[prefix].parts;
+    return parts;
   }
+
+  void number_prefixes(const Choice& choice) {
+    splits = shared.prefixes;
+    if (!splits) return;
+    for (int index = threadIdx.x; index - threadIdx.x < splits; index += kThreads) {
+      const TiledRow own = index < splits ? tiled(plan.splits[index]) : TiledRow{};
+      const int parts = parts_of(args.costs, own, choice.part_keys);
+      const int first_item = scan<kThreads>(parts * own.tiles, items);
+      if (index < splits)
+        plan.splits[index].first_item = first_item, plan.splits[index].parts = parts;
+    }
+    __syncthreads();
+    for (int row = threadIdx.x; row < sharing_rows(); row += kThreads) {
+      args.sharing.slots[row].earlier = parts_through(prefix_of(row).last);
+    }
+  }
+
+  // Numbers the prefill kernel's rows, and adds a merge task for each token with partial results.
+  void number_rows(const Choice& choice) {
+    __shared__ int first_tasks[kThreads];
+    for (int base = 0; choice.blocks && base < plan.max_batch; base += kThreads) {
+      const int row = base + threadIdx.x, first_split = splits;
+      const Span span = own_span(row);
+      const TiledRow own = tiled(row, span);
+      const int parts = parts_of(args.costs, own, choice.part_keys);
+      const int earlier = own.partial ? args.sharing.slots[row].earlier : 0, all = earlier + parts;
+      const int split = all > 1;
+      const int first_tile = scan<kThreads>(split ? 0 : own.tiles, tiles);
+      if (row < plan.max_batch) plan.spans[row].first_tile = first_tile;
+      const int index = scan<kThreads>(split, splits);
+      if (splits == first_split) continue;
+      const int first_item = scan<kThreads>(split * parts * own.tiles, items);
+      const int slot = scan<kThreads>(split * all * own.tokens, slots);
+      const int task = scan<kThreads>(split * own.tokens * lanes_for(all), tasks);
+      if (split) {
+        plan.splits[index] = {first_item, row, span.begin,     span.length, parts,
+                              span.count, -1,  slot + earlier, all,         -1};
+        first_tasks[index - first_split] = task;
+      }
+      if (earlier) args.sharing.slots[row] = {earlier, slot, all};
+      __syncthreads();
+      for (int i = first_split + threadIdx.x / 32; i < splits; i += kThreads / 32) {
+        add_tasks(plan.splits[i], first_tasks[i - first_split]);
+      }
+    }
+  }
+
+  int lanes_for(int parts) const { return decode::merge_lanes(parts, args.costs.chunks); }
 
   // For a whole warp.
-  void add_tasks(const decode::MergeTask& first, int2 range) const {
-    const int lanes = decode::merge_lanes(first.parts);
-    for (int i = threadIdx.x % 32; i < range.y; i += 32) {
-      const int token = i / lanes;
-      args.stream.tasks[range.x + i] = {first.row, first.slot + token * first.parts, first.parts,
-                                        i % lanes, first.token + token};
+  void add_tasks(const Split split, int first_task) const {
+    const int lanes = lanes_for(split.stride), first_token = plan.spans[split.row].start;
+    const int first_slot = split.slot + split.parts - split.stride;
+    for (int i = threadIdx.x % 32; i < split.tokens * lanes; i += 32) {
+      const int token = i / lanes, slot = first_slot + token * split.stride;
+      args.stream.tasks[first_task + i] = {split.row, slot, split.stride, i % lanes,
+                                           first_token + token};
+    }
+  }
+
+  void place_members() const {
+    if (shared.members) __syncthreads();
+    for (int index = threadIdx.x; index < shared.members; index += kThreads) {
+      const Member member = plan.members[index];
+      const RowSlots row = args.sharing.slots[member.row];
+      const int first = row.first + (member.token - plan.spans[member.row].start) * row.count;
+      plan.members[index].slot = first + parts_through(plan.splits[member.slot].outer);
     }
   }
 
   const MixedPlanArguments& args;
+  const prefill::PrefillPlan& plan;
   const int rows;
+  PrefixTotals shared = {};
+  int tiles = 0, splits = 0, items = 0, slots = 0, tasks = 0;  // numbered so far
 };
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 2)
     plan_mixed(const __grid_constant__ MixedPlanArguments args) {
-  if (blockIdx.x) return prepare_rows<Config::kThreads>(args);
+  // The planner starts first, unless it must wait for the rows' links.
+  const int block = int(args.sharing.posts ? (blockIdx.x + 1) % gridDim.x : blockIdx.x) - 1;
+  if (block >= 0) {
+    prefill::prepare_prefill_rows<Config::kThreads>(args, block);
+    if (args.sharing.posts && block < min(args.rows, kSharingRows)) {
+      link_row<Config::kThreads>(args, args.sharing.posts, block);
+    }
+    return;
+  }
   prefill::number_tiles<Config::kThreads>(args);
   __syncthreads();
   Planner<Config>(args).run();

@@ -1,59 +1,81 @@
-"""A mixed step's state on the device, and the costs by which plan.cu balances it."""
+"""A mixed step's state on the device, which plan.cu fills."""
 
 import ctypes
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any
 
-from stepgraph.kernels.attention.geometry import Geometry
-from stepgraph.kernels.attention.step import LoopState, section_bytes
+from stepgraph.kernels.attention.geometry import NARROW_DIM, Geometry
+from stepgraph.kernels.attention.step import LoopState, PlanState, second_plan_bytes, section_bytes
 from stepgraph.kernels.common.operands import KERNELS
-from stepgraph.kernels.decode.plan import PLAN, Plan, scheduler_params, stream_sections
+from stepgraph.kernels.decode.plan import (
+    PLAN,
+    Plan,
+    download_segments,
+    merge_sections,
+    scheduler_params,
+    stream_sections,
+)
 from stepgraph.kernels.decode.tiling import Schedule, make_schedule
+from stepgraph.kernels.mixed.costs import MAX_PARTS, MIN_PART_KEYS, WAVES, costs_of
 from stepgraph.kernels.prefill import cpu
 from stepgraph.kernels.prefill.launch import forward_limits
 from stepgraph.kernels.prefill.plan import PREFILL_PLAN, Limits, PrefillState
-from stepgraph.runtime.arrays.dtypes import FLOAT32
+from stepgraph.runtime.arrays.dtypes import DS_MLA
 from stepgraph.runtime.arrays.strided import Strided
-from stepgraph.runtime.cuda.device import Device
+from stepgraph.runtime.bindings import bind
+from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.runtime.jit.structs import read_constant, read_struct
 from stepgraph.runtime.jit.template import Template
-from stepgraph.runtime.launch import Launch
 
 _FILE = KERNELS / "mixed/plan.cu"
-_Arguments, _Costs, Parts = (
-    read_struct(_FILE, x) for x in ("MixedPlanArguments", "Costs", "Parts")
+_Arguments, _Sharing, Split, Member = (
+    read_struct(_FILE, name) for name in ("MixedPlanArguments", "Sharing", "Split", "Member")
 )
-_WAVES, _MAX_PARTS, _MIN_PART_KEYS = (
-    read_constant(_FILE, name) for name in ("kWaves", "kMaxParts", "kMinPartKeys")
+_SHARING_SECTIONS = {"posts": "RowPosts", "prefixes": "RowPrefix", "slots": "RowSlots"}
+_ROW_STRUCTS = {section: read_struct(_FILE, name) for section, name in _SHARING_SECTIONS.items()}
+_SHARING_ROWS, _MIN_SHARED_KEYS, _CHUNK_KEYS = (
+    read_constant(_FILE, name) for name in ("kSharingRows", "kMinSharedKeys", "kChunkKeys")
 )
-MIXED_PLAN = Template(_FILE, "plan_mixed", _Arguments, cpu.plan, PLAN.config, pointees=(Parts,))
+MIXED_PLAN = Template(
+    _FILE,
+    "plan_mixed",
+    _Arguments,
+    cpu.plan,
+    PLAN.config,
+    pointees=(Split, Member, *_ROW_STRUCTS.values()),
+)
 
-MAX_STREAMED_GROUP = 32  # with more queries for each KV head, mma.sync falls behind the memory
-# An H100's rates, for each microsecond. Only their ratios decide a plan.
-RATES = {
-    "sm_flops": 4.7e6,
-    "sm_bytes": 42e3,
-    "memory_bytes": 3e6,
-    "items": 0.33,
-    "merged_queries": 2500,
-}
+
+def streamed_queries(geometry: Geometry) -> int:
+    """The most queries of a KV head with which decode's mma.sync keeps up with the memory."""
+    if geometry.kv_dtype == DS_MLA:
+        return 0  # only the prefill kernel reads it
+    return 32 if geometry.value_dim <= NARROW_DIM else 16
 
 
 @dataclass(frozen=True)
 class MixedLimits(Limits):
-    """Without a `schedule`, the prefill kernel takes every row whole."""
+    """With no `schedule` and no `tile_slots`, the prefill kernel takes every row whole."""
 
-    schedule: Schedule | None = None
-    tile_slots: int = 0  # for the partial results of the prefill kernel, a token each
-
-    @property
-    def streams(self) -> bool:
-        return self.schedule is not None and self.geometry.group <= MAX_STREAMED_GROUP
+    schedule: Schedule | None = None  # of decode's kernel, for the rows of one query
+    tile_slots: int = 0  # for all other partial results, a token each
+    second_bytes: int = 0  # of a second plan
 
     @property
     def slots(self) -> int:
         return self.tile_slots + (self.schedule.slots if self.schedule else 0)
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.schedule or self.tile_slots)
+
+    @property
+    def sharing_rows(self) -> int:
+        geometry = self.geometry
+        shares = self.tile_slots and geometry.share_prefixes and geometry.max_batch > 1
+        return min(geometry.max_batch, _SHARING_ROWS) if shares else 0
 
     @property
     def workspace_bytes(self) -> int:
@@ -61,74 +83,91 @@ class MixedLimits(Limits):
 
     @property
     def sections(self) -> dict[str, int]:
-        if self.schedule is None:
-            return super().sections
-        batch = self.geometry.max_batch
-        own = {"parts": batch * ctypes.sizeof(Parts), "token_ends": 4 * batch}
-        own |= stream_sections(self.schedule, self.slots)
+        own, batch = {"second": self.second_bytes}, self.geometry.max_batch
+        if self.merges:
+            splits = min(batch + self.sharing_rows, self.tile_slots)
+            own |= {"splits": splits * ctypes.sizeof(Split), "token_ends": 4 * batch}
+            own |= merge_sections(self.slots) | (
+                stream_sections(self.schedule) if self.schedule else {}
+            )
+        if rows := self.sharing_rows:
+            own |= {name: rows * ctypes.sizeof(struct) for name, struct in _ROW_STRUCTS.items()}
+            own["members"] = self.tile_slots * ctypes.sizeof(Member)
         return section_bytes(self.geometry, **own) | super().sections
 
+    def with_second(self, sections: dict[str, int]) -> "MixedLimits":
+        return replace(self, second_bytes=second_plan_bytes(sections))
 
-def mixed_limits(geometry: Geometry, max_tokens: int, device: Device) -> MixedLimits:
-    """The CPU has no SMs to balance, and a batch-invariant row may not be split by the step."""
-    properties = device.properties
+
+def whole_limits(geometry: Geometry, max_tokens: int, properties: Properties) -> MixedLimits:
     held = forward_limits(geometry, max_tokens, properties).tile_queries
-    if geometry.batch_invariant or not device.is_gpu:
-        return MixedLimits(geometry, max_tokens, held)
-    parts = min(geometry.max_length // _MIN_PART_KEYS, _MAX_PARTS)
-    filled = ceil_div(_WAVES * properties.multiprocessors * held, geometry.query_heads)
-    slots = min(filled, max_tokens * parts) if parts > 1 else 0
-    return MixedLimits(geometry, max_tokens, held, 0, make_schedule(geometry, properties), slots)
+    return MixedLimits(geometry, max_tokens, held)
 
 
-def _costs(limits: MixedLimits, schedule: Schedule, device: Device) -> Any:
-    geometry, properties = limits.geometry, device.properties
-    columns = geometry.head_dim + geometry.value_dim
-    key_bytes = columns * geometry.kv_dtype.itemsize
-    slowness = 30 if geometry.dtype == FLOAT32 else 1 if properties.capability == 90 else 2
-    return _Costs(
-        tile_key=slowness * 2 * limits.tile_queries * columns / RATES["sm_flops"],
-        item=1 / RATES["items"],
-        partial=geometry.query_heads / RATES["merged_queries"],
-        stream_key=geometry.kv_heads * key_bytes / RATES["sm_bytes"],
-        memory_key=geometry.kv_heads * key_bytes / RATES["memory_bytes"],
-        worker_sms=schedule.worker_blocks / schedule.tiling.blocks,
-        sms=properties.multiprocessors,
-        overlap=properties.programmatic_edges,
-        kv_heads=geometry.kv_heads,
-        slots=limits.tile_slots,
+def mixed_limits(
+    geometry: Geometry,
+    max_tokens: int,
+    properties: Properties,
+    *,
+    waves: int = WAVES,
+    streams: bool = True,
+) -> MixedLimits:
+    """With room for `waves` of work items that are parts. The CPU has no SMs to balance."""
+    whole = whole_limits(geometry, max_tokens, properties)
+    if not properties.capability:
+        return whole
+    streams &= geometry.group <= streamed_queries(geometry) and not geometry.batch_invariant
+    schedule = make_schedule(replace(geometry, query_tokens=1), properties) if streams else None
+    slots = ceil_div(waves * properties.multiprocessors * whole.tile_queries, geometry.query_heads)
+    parts = min(geometry.max_length // MIN_PART_KEYS, MAX_PARTS)
+    if geometry.share_prefixes and geometry.max_length > _MIN_SHARED_KEYS:
+        slots += 2 * min(geometry.max_batch, _SHARING_ROWS)  # a prefix, and a row's own keys
+        parts += 2
+    if geometry.batch_invariant:  # a row that is split at all is split into every chunk
+        slots, parts = 2 * slots, ceil_div(geometry.max_length, _CHUNK_KEYS)
+    return replace(
+        whole, schedule=schedule, tile_slots=min(slots, max_tokens * parts) * (parts > 1)
     )
 
 
-class MixedState(PrefillState, LoopState):
-    """`stream` is the plan of the rows that decode's kernel takes, over the same table."""
+class MixedState(PrefillState):
+    """`stream` is the plan of decode's kernel and of the merge, over the same table."""
 
     limits: MixedLimits
 
-    def __init__(self, limits: MixedLimits, memory: Strided, causal: bool) -> None:
-        super().__init__(limits, memory)
-        self._own: dict[str, Any] = {"one_query": True}
-        if (schedule := limits.schedule) is not None:
-            self.stream = self.bound_plan(Plan)
-            self._own |= {
-                "stream": self.stream,
-                "scheduler": scheduler_params(schedule),
-                "costs": _costs(limits, schedule, memory.place),
-                "streams": limits.streams,
-                "first_slot": schedule.slots,
-                "causal": causal,
-            }
+    def __init__(
+        self, limits: MixedLimits, memory: Strided, causal: bool, owner: PlanState | None = None
+    ) -> None:
+        super().__init__(limits, memory, owner)
+        self.causal, self.shares_prefixes = causal, limits.geometry.share_prefixes
+        self.stream = self.bound_plan(Plan)
 
-    def launch(
-        self,
-        lengths: Strided,
-        queries: Strided | None = None,
-        table: Strided | None = None,
-        q: Strided | None = None,
-    ) -> Launch:
-        launch = super().launch(lengths, queries, table, q)
-        launch.writes_plan = self
-        return launch
+    def tiled_rows(self) -> list[tuple[int, Any, int]]:
+        if (schedule := self.limits.schedule) is None:
+            return super().tiled_rows()
+        # Of a streamed row, the prefill kernel reads only the prefix before its first segment.
+        segments = [*itertools.chain(*download_segments(self, schedule))]
+        ends = {each.row: each.begin for each in reversed(segments)}
+        rows = [(row, span, ends.get(row, end)) for row, span, end in super().tiled_rows()]
+        return [(row, span, end) for row, span, end in rows if end > span.begin]
+
+    def _planner(self) -> tuple[Template, dict[str, Any]]:
+        limits, schedule = self.limits, self.limits.schedule
+        if not limits.merges:
+            return PREFILL_PLAN, {}
+        properties = self.memory.place.properties
+        costs = costs_of(limits, properties, schedule)
+        costs.slots = limits.tile_slots
+        own = {"stream": self.stream, "costs": costs, "causal": self.causal}
+        if schedule is not None:
+            own |= {"scheduler": scheduler_params(schedule), "streams": True}
+        if limits.sharing_rows:
+            own["sharing"] = bind(_Sharing, **{name: self.sections[name] for name in _ROW_STRUCTS})
+        return MIXED_PLAN, own
+
+
+class ServingState(MixedState, LoopState):
+    """That of `Attention`, in which a row with no starts has one query."""
 
     def check_loop(self) -> None:
         if self.has_starts:
@@ -137,11 +176,12 @@ class MixedState(PrefillState, LoopState):
                 "update(lengths) first, or record an update with query_starts in the graph"
             )
 
-    def spans(self, q: Strided) -> dict[int, Any]:
-        streams = self.limits.streams and q.ndim == 3
-        return {row: x for row, x in super().spans(q).items() if not (streams and x.count == 1)}
+    def _planner(self) -> tuple[Template, dict[str, Any]]:
+        template, own = super()._planner()
+        return template, own | {"one_query": True}
 
-    def _planner(self, q: Strided | None) -> tuple[Template, dict[str, Any]]:
-        if q is not None:
-            return super()._planner(q)
-        return PREFILL_PLAN if self.limits.schedule is None else MIXED_PLAN, self._own
+
+class PaddedState(MixedState, LoopState):
+    """That of decode, where it needs the prefill kernel."""
+
+    queries_name = "query_counts"

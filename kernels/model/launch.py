@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from stepgraph.kernels.attention.geometry import MAX_HEAD_DIM
+from stepgraph.kernels.attention.geometry import NARROW_DIM
 from stepgraph.kernels.common.operands import KERNELS, TYPE_NAMES
 from stepgraph.kernels.model import cpu
 from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue, EpilogueKind
@@ -22,7 +22,7 @@ SampleArguments = read_struct(KERNELS / "model/sample.cu", "SampleArguments")
 _SamplingParams = read_struct(KERNELS / "model/sample.cu", "SamplingParams")
 SAMPLING_PARAMS: DType = np.dtype(_SamplingParams)
 MAX_STOP_TOKENS = SAMPLING_PARAMS["stop_tokens"].shape[0]
-MAX_HIDDEN = SQUARE_PARTS * MAX_HEAD_DIM
+MAX_HIDDEN = SQUARE_PARTS * NARROW_DIM
 MAX_VOCABULARY = 10 << 15  # the buckets' maxima fill static shared memory
 _BLOCK_THREADS = 1024
 _EPILOGUE_WARPS = 4
@@ -70,7 +70,7 @@ def epilogue_template(dtype: DType, kind: EpilogueKind) -> Template:
         "Element": TYPE_NAMES[dtype],
         "kEpilogue": kind,
         "kWarps": _EPILOGUE_WARPS,
-        "kPairs": MAX_HEAD_DIM // 64,
+        "kPairs": NARROW_DIM // 64,
     }
     cpu_kernel = functools.partial(cpu.finish, dtype, kind)
     return Template(KERNELS / "model/epilogue.cu", "finish", EpilogueArguments, cpu_kernel, config)
@@ -79,7 +79,7 @@ def epilogue_template(dtype: DType, kind: EpilogueKind) -> Template:
 def epilogue_launch(sums: Strided, epilogue: Epilogue, *, programmatic: bool = False) -> Launch:
     rows, features = sums.shape
     args = bind(EpilogueArguments, sums=sums, epilogue=epilogue.struct(features), rows=rows)
-    args.span = args.epilogue.head_dim if epilogue.kind is EpilogueKind.ROTATE else MAX_HEAD_DIM
+    args.span = args.epilogue.head_dim if epilogue.kind is EpilogueKind.ROTATE else NARROW_DIM
     grid = rows, ceil_div(features, args.span * _EPILOGUE_WARPS)
     template, threads = epilogue_template(epilogue.out.dtype, epilogue.kind), 32 * _EPILOGUE_WARPS
     cost = Cost(sums.nbytes + epilogue.out.nbytes)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -89,14 +90,14 @@ def slots_template(given: DType, stored: DType, gather: bool) -> Template:
 
 def slots_launch(
     cache: KvCache,
-    rows: tuple[Strided, Strided],
+    rows: Sequence[Strided],
     slots: Strided,
     *,
     partners: Strided | None = None,
     scales: tuple[PerHead, PerHead] = (1.0, 1.0),
     gather: bool = False,
 ) -> Launch:
-    """Stores `rows` (keys and values, [tokens, heads, dim]) in `slots`, or gathers them."""
+    """Stores `rows` (keys and any values, [tokens, heads, dim]) in `slots`, or gathers them."""
     args = bind(
         SlotArguments,
         pages=cache.pages(),
@@ -105,7 +106,7 @@ def slots_launch(
         slots=vector_view(slots),
         partners=vector_view(partners),
         slot_count=cache.page_count * cache.page_size,
-        dims=(cache.head_dim, cache.value_dim),
+        dims=tuple(each.shape[-1] for each in rows),
         tokens=slots.size,
         heads=cache.heads,
         page_size=cache.page_size,
@@ -115,10 +116,12 @@ def slots_launch(
         in_units(each, CHUNK_BYTES) for each in rows
     )
     if given == stored and in_chunks:
-        for which in range(2):
+        for which in range(len(rows)):
             args.dims[which] //= CHUNK_BYTES // stored.itemsize
             args.rows[which].element = CHUNK_BYTES
         given = stored = CHUNK
-    cost = Cost(rows[0].nbytes + rows[1].nbytes + slots.size * cache.token_bytes)
+    cost = Cost(sum(each.nbytes for each in rows) + slots.size * cache.token_bytes)
     template = slots_template(given, stored, gather)
-    return Launch(template, slots.place, (max(1, slots.size), 2), _THREADS, args, cost=lambda: cost)
+    return Launch(
+        template, slots.place, (max(1, slots.size), len(rows)), _THREADS, args, cost=lambda: cost
+    )

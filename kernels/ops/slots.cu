@@ -1,4 +1,4 @@
-// Moves tokens between dense rows and slots of the KV cache. Grid: (tokens, 2 for keys and values).
+// Moves tokens between dense rows and slots of the KV cache. Grid: (tokens, keys and any values).
 #include "../attention/kv_format.cuh"
 
 namespace stepgraph {

@@ -12,16 +12,17 @@ from stepgraph.kernels.attention.call import Variant
 from stepgraph.kernels.attention.cpu import (
     Tokens,
     load_row,
+    load_slots,
     prepare_rows,
     read_lengths,
     store_new,
     write_result,
 )
-from stepgraph.kernels.attention.mask import key_range, sees
+from stepgraph.kernels.attention.mask import key_range, sees, tree_visibility
 from stepgraph.kernels.attention.score import scores_of
 from stepgraph.kernels.common.cpu import items_at, read_vector
 from stepgraph.kernels.common.operands import KERNELS
-from stepgraph.runtime.arrays.dtypes import INT32, INT64, HostArray
+from stepgraph.runtime.arrays.dtypes import BOOL, INT32, INT64, HostArray
 from stepgraph.runtime.arrays.strided import numpy_at
 from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.runtime.jit.structs import read_struct
@@ -61,7 +62,26 @@ def spare_tokens(problem: Any) -> tuple[Tokens, bool]:
     return Tokens(0, totals.tokens, max(0, problem.tokens - totals.tokens)), bool(totals.broken)
 
 
+def _tree_tiles(problem: Any, row: int, span: Any, tokens: int) -> Iterator[Tile]:
+    tree = Tokens(row, span.start, span.count).of(problem.tree_mask, 1, span.count, BOOL)[:, 0]
+    keys = np.arange(span.begin, span.length)
+    seen, distance = tree_visibility(tree, span.length, problem.mask.window, keys)
+    for first in range(0, span.count, tokens):
+        own = slice(first, first + tokens)
+        used = np.flatnonzero(seen[own].any(0))
+        some = slice(used[0], used[-1] + 1) if len(used) else slice(0)
+        yield Tile(
+            Tokens(row, span.start + first, len(seen[own])),
+            some,
+            seen[own, some],
+            distance[own, some],
+        )
+
+
 def tiles_of(problem: Any, row: int, span: Any, tokens: int = _TILE_TOKENS) -> Iterator[Tile]:
+    if span.count <= problem.tree_tokens:
+        yield from _tree_tiles(problem, row, span, tokens)
+        return
     for first in range(0, span.count, tokens):
         size = min(tokens, span.count - first)
         positions = span.length - span.count + first + np.arange(size)
@@ -81,8 +101,46 @@ def store(variant: Variant, problem: Any) -> None:
             store_new(variant, problem, last, span.length - count)
 
 
+def _attend_list(
+    variant: Variant, problem: Any, q: HostArray, row: int, heads: slice
+) -> softmax.SoftmaxState:
+    """The queries of some KV heads, to one list."""
+    length = items_at(problem.plan.spans, Span)[row].length
+    slots = np.divmod(table_of(problem.plan)[row, :length], problem.page_size)
+    keys, values = (each[heads] for each in load_slots(variant, problem, slots))
+    seen = np.ones((1, length), bool)
+    scores, _ = scores_of(problem.score, softmax.by_head(q, keys.swapaxes(1, 2)), seen)
+    return softmax.partial_state(scores, seen, values)
+
+
+def _forward_listed(variant: Variant, problem: Any) -> None:
+    lists = problem.kv_heads if problem.plan.head_rows else 1
+    heads = problem.kv_heads // lists
+    for token in range(problem.tokens):
+        own = Tokens(0, token, 1)
+        state = softmax.idle((1, problem.query_heads, variant.value_dim), True)
+        if not pages_needed_of(problem.plan)[token]:
+            q = own.of(problem.q, problem.query_heads, variant.head_dim, variant.dtype)
+            states = [
+                _attend_list(
+                    variant,
+                    problem,
+                    queries,
+                    token + i * problem.tokens,
+                    slice(i * heads, (i + 1) * heads),
+                )
+                for i, queries in enumerate(np.split(q, lists, axis=1))
+            ]
+            state = softmax.SoftmaxState(
+                *(np.concatenate(x, axis=1) for x in zip(*states, strict=True))
+            )
+        write_result(problem.results, own, state, variant.dtype)
+
+
 def forward(variant: Variant, invariant: bool, problem: Any) -> None:
     """If `invariant` it takes a token at a time, so that each product has that token's shapes."""
+    if variant.listed:
+        return _forward_listed(variant, problem)
     results, head = problem.results, (problem.query_heads, variant.value_dim)
     spare, broken = spare_tokens(problem)
     write_result(results, spare, softmax.idle((spare.size, *head), broken), variant.dtype)
@@ -137,5 +195,5 @@ def plan(args: Any) -> None:
         tiles += ceil_div(max(count, 0) * args.group, args.tile_queries)
         if row and args.tile_keys:
             key_tiles += ceil_div(row.length - begin, args.tile_keys)
-    totals = Totals(args.rows, starts[-1], tiles, key_tiles)
+    totals = Totals(args.rows, starts[-1], tiles, key_tiles, first_spare=starts[-1])
     items_at(args.plan.totals, Totals)[0] = Totals(args.rows, broken=1) if -1 in counts else totals

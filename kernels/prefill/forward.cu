@@ -1,388 +1,232 @@
 // Attention for many queries a row. Grid: a persistent block for each SM (scheduler.cuh).
 //
-// A block holds 64 queries for each consumer, and streams the keys and values that they see. While
-// a consumer turns one tile's scores into weights, its tensor cores add the last tile's values.
+// A block holds 64 queries for each consumer, or with wide values 64 for both (forward.cuh), and
+// streams the keys and values that they see.
 #include "../common/pdl.cuh"
-#include "mma.cuh"
-#include "scheduler.cuh"
+#include "online_softmax.cuh"
+#include "producer.cuh"
 
 namespace stepgraph::prefill {
 
-template <class C>
-struct ForwardShared {
-  SmemTile<typename C::Query, 64 * C::kConsumers, C::kHeadDim> queries[C::kHeldStages];
-  SmemTile<typename C::Query, C::kStreamed, C::kHeadDim> keys[C::kStages];
-  SmemTile<typename C::Query, C::kStreamed, C::kValueDim> values[C::kStages];
-  WorkTile work[C::kHeldStages];
-  Barriers<C::kHeldStages> query_barriers;
-  Barriers<C::kStages> key_barriers, value_barriers;
-  int mailbox[2];
+template <class S>
+class Consumer {
+  using P = typename S::P;
+  using Weights = typename S::Weights;
+  // Overlapping takes two tiles of keys at once, which latent values need the stages for.
+  static constexpr bool kOverlaps = !S::kWide && !(S::kLatent && S::kStages < 3);
 
-  void init_barriers() {
-    query_barriers.init(C::kConsumers);
-    key_barriers.init(C::kConsumers);
-    value_barriers.init(C::kConsumers);
-  }
-};
-
-// With batch invariance, tiles start at the same keys whichever queries are held.
-template <class C>
-int first_key(const WorkTile& work) {
-  return C::kInvariant && work.begin < work.end ? work.begin & -C::kStreamed : work.begin;
-}
-
-// Where the keys of a work item's tiles are, for the rows that this thread looks up.
-template <class C>
-class KeyCursor {
  public:
-  KeyCursor(const Problem& problem, const WorkTile& work) : problem(problem), work(work) {
-    seek(first_key<C>(work));
-  }
+  Consumer(const Problem& problem, ForwardShared<S>& shared)
+      : problem(problem),
+        shared(shared),
+        queries(shared.query_barriers),
+        keys(shared.key_barriers),
+        values(S::kLatent ? shared.key_barriers : shared.value_barriers),
+        handover(shared.handover_barriers) {}
 
-  // Loads return in order, so the next tile's page is asked for before this tile's rows.
-  void advance(int first, const char*& key_row, const char*& value_row) {
-    key_row = ahead.in(problem.k_pages, work.kv_head);
-    value_row = ahead.in(problem.v_pages, work.kv_head);
-    seek(first + C::kStreamed);
+  __forceinline__ void run() {
+    Saved<S> saved;
+    for (int index = 0;; index = shared.work_after(index)) {
+      queries.await_full();
+      const WorkTile& work = shared.work[index];
+      if (work.row < 0) return;
+      const bool all_hold = S::kHeld == 64 || work.first + 64 < work.span.count * S::kGroup;
+      if (all_hold || consumer_index() == 0) {
+        attend(work, all_hold, saved);
+      } else {
+        let_pass(work);
+      }
+    }
   }
 
  private:
-  void seek(int first) {
-    const int key = first + SmemTile<typename C::Query, C::kStreamed, C::kHeadDim>::own_row();
-    ahead = problem.slot_of(work.row, key, key < work.end && (!C::kInvariant || key >= work.begin));
+  __forceinline__ void attend(const WorkTile& work, bool in_turns, Saved<S>& saved) {
+    const float2 scales = query_scales(work);
+#pragma unroll 1
+    for (int first = S::first_key(work);;) {
+      Accumulator<S> state(problem, work, scales, saved);
+      const int stop = S::kInvariant ? min((first & -kChunkKeys) + kChunkKeys, work.end) : work.end;
+      if (first >= stop) {
+        queries.release();
+      } else if constexpr (kOverlaps) {
+        stream_overlapped(state, first, stop, in_turns);
+      } else {
+        stream_in_order(state, first, stop);
+      }
+      if (S::kFlushKeys && stop - first > S::kFlushKeys) state.restore();
+      float v_scale = S::Format::scale(problem.v_scale, work.kv_head);
+      if constexpr (S::kInvariant) {
+        state.close_chunk(first == S::first_key(work), stop == work.end, v_scale);
+        if ((first = stop) < work.end) continue;
+        v_scale = 1;
+      }
+      return state.upper.finish(state.sums, v_scale), state.lower.finish(state.sums, v_scale);
+    }
+  }
+
+  // The queries are needed until the work's last chunk has its scores.
+  void pass_queries(const Accumulator<S>& state, int stop) {
+    if (!S::kInvariant || stop == state.upper.work.end) queries.release();
+  }
+
+  // What the products of the thread's two queries must be multiplied by.
+  float2 query_scales(const WorkTile& work) {
+    const float k_scale = S::Format::scale(problem.k_scale, work.kv_head);
+    if constexpr (kSame<typename S::Operand, typename S::Query>) return {k_scale, k_scale};
+    if (work.begin >= work.end || follows()) return {1, 1};
+    auto& tile = shared.queries[queries.position()];
+    const float upper = tile.fit_to_fp16(held_row(0)), lower = tile.fit_to_fp16(held_row(1));
+    fence_for_wgmma();
+    sync_consumer();
+    return {k_scale * upper, k_scale * lower};
+  }
+
+  // While one tile's scores are turned into weights, the tensor cores add the last tile's values.
+  __forceinline__ void stream_overlapped(Accumulator<S>& state, int start, int stop,
+                                         bool in_turns) {
+    float scores[S::kScores];
+    Weights weights;
+    multiply_keys(scores, await(keys));
+    P::template wait<0>(scores);
+    pass_keys();
+    state.exponentiate(start, scores);
+    weights.set(scores);
+#pragma unroll 1
+    for (int first = start + S::kStreamed; first < stop; first += S::kStreamed) {
+      const int key_stage = await(keys);
+      if (in_turns) ping_pong.take();
+      multiply_keys(scores, key_stage);
+      multiply_values(state, weights);
+      if (in_turns) ping_pong.pass();
+      P::template wait<1>(scores);
+      pass_keys();
+      state.exponentiate(first, scores);
+      P::template wait<0>(state.sums);
+      values.release();
+      weights.set(scores);
+      state.rescale();
+      state.flush_if_due(first - start);
+    }
+    pass_queries(state, stop);
+    multiply_values(state, weights);
+    P::template wait<0>(state.sums);
+    values.release();
+  }
+
+  // One tile at a time, so that the producer can fill the other stage throughout.
+  __forceinline__ void stream_in_order(Accumulator<S>& state, int start, int stop) {
+#pragma unroll 1
+    for (int first = start; first < stop; first += S::kStreamed) {
+      Weights weights;
+      const int key_stage = await(keys);
+      if (follows()) {
+        pass_keys();
+        receive(state, weights);
+      } else {
+        float scores[S::kScores];
+        multiply_keys(scores, key_stage);
+        P::template wait<0>(scores);
+        pass_keys();
+        state.exponentiate(first, scores);
+        weights.set(scores);
+        hand_over(state, weights);
+      }
+      if (first + S::kStreamed >= stop) pass_queries(state, stop);
+      state.rescale();
+      state.flush_if_due(first - start);
+      multiply_values(state, weights);
+      P::template wait<0>(state.sums);
+      values.release();
+    }
+  }
+
+  // For a consumer that holds no query.
+  void let_pass(const WorkTile& work) {
+    const int start = S::first_key(work), end = work.end;
+    queries.release();
+#pragma unroll 1
+    for (int first = start; first < end + S::kStreamed && start < end; first += S::kStreamed) {
+      if (first < end) keys.template await_full<false>(), pass_keys();
+      if (first > start) values.template await_full<false>(), values.release();
+    }
+  }
+
+  static int await(const PipelineState<S::kStages>& ring) {
+    return ring.template await_full<S::kCopied>();
+  }
+
+  // A latent tile is released as values.
+  void pass_keys() { S::kLatent ? keys.advance() : keys.release(); }
+
+  __forceinline__ void multiply_keys(float (&scores)[S::kScores], int stage) {
+    P::gemm_ss(scores, shared.queries[queries.position()], shared.keys[stage]);
+  }
+
+  __forceinline__ void multiply_values(Accumulator<S>& state, Weights& weights) {
+    const int stage = S::kLatent ? values.position() : await(values);
+    P::template gemm_rs<S::kColumns>(state.sums, weights, shared.values_in(stage),
+                                     S::first_block());
+  }
+
+  // The second consumer of wide values takes its weights and its softmax from the first.
+  static bool follows() { return S::kWide && consumer_index(); }
+
+  __forceinline__ void hand_over(const Accumulator<S>& state, const Weights& weights) {
+    if constexpr (S::kWide) {
+      const unsigned thread = threadIdx.x % kWarpgroup;
+      handover.await_empty();
+#pragma unroll
+      for (int i = 0; i < Handover<S>::kChunks; ++i) {
+        shared.handover.weights[i][thread] = reinterpret_cast<const uint4*>(&weights)[i];
+      }
+      shared.handover.states[thread] = {state.upper.max, state.lower.max, state.upper.total,
+                                        state.lower.total};
+      handover.publish_stores();
+    }
+  }
+
+  __forceinline__ void receive(Accumulator<S>& state, Weights& weights) {
+    if constexpr (S::kWide) {
+      const unsigned thread = threadIdx.x % kWarpgroup;
+      handover.template await_full<false>();
+#pragma unroll
+      for (int i = 0; i < Handover<S>::kChunks; ++i) {
+        reinterpret_cast<uint4*>(&weights)[i] = shared.handover.weights[i][thread];
+      }
+      const float4 given = shared.handover.states[thread];
+      handover.release();
+      state.upper.raise_max(given.x), state.lower.raise_max(given.y);
+      state.upper.total = given.z, state.lower.total = given.w;
+    }
   }
 
   const Problem& problem;
-  const WorkTile& work;
-  Slot ahead;
+  ForwardShared<S>& shared;
+  PipelineState<S::kHeldStages> queries;
+  PipelineState<S::kStages> keys, values;
+  PipelineState<1> handover;
+  const PingPongBarrier<kOverlaps && P::kAsynchronous && S::kConsumers == 2> ping_pong;
 };
-
-// The producer's end of a ring whose 8-bit tiles are copied, and widened in place once they land.
-template <class C, class Tile>
-class WideningRing {
- public:
-  WideningRing(Barriers<C::kStages>& barriers, Tile* tiles)
-      : fetched(barriers), widened(barriers), tiles(tiles) {}
-
-  void fetch(const char* row) {
-    tiles[fetched.await_empty()].fetch_narrow(row);
-    cute::cp_async_fence();
-    fetched.advance();
-  }
-
-  // `kLater` counts the fetches since this tile's, from either ring.
-  template <int kLater>
-  void publish() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
-    tiles[widened.position()].template widen<typename C::Stored>();
-    widened.publish_landed();
-  }
-
- private:
-  PipelineState<C::kStages> fetched, widened;
-  Tile* const tiles;
-};
-
-template <class C>
-void produce(const Problem& problem, ForwardShared<C>& shared) {
-  using Stored = typename C::Stored;
-  // With one stage, a tile that waited to be widened would block the fetch before it.
-  constexpr bool kWidens = C::kAligned && sizeof(Stored) == 1 && C::kStages > 1;
-  PipelineState<C::kHeldStages> queries(shared.query_barriers);
-  PipelineState<C::kStages> keys(shared.key_barriers), values(shared.value_barriers);
-  WideningRing<C, SmemTile<typename C::Query, C::kStreamed, C::kHeadDim>> narrow_keys(
-      shared.key_barriers, shared.keys);
-  WideningRing<C, SmemTile<typename C::Query, C::kStreamed, C::kValueDim>> narrow_values(
-      shared.value_barriers, shared.values);
-  TileScheduler<C, false, C::kSplits> scheduler(problem, shared.mailbox);
-  for (WorkTile work = scheduler.first();; work = scheduler.next()) {
-    KeyCursor<C> cursor(problem, work);
-    const int stage = queries.await_empty();
-    if (threadIdx.x == 0) shared.work[stage] = work;
-    if (work.begin < work.end) {
-      auto& tile = shared.queries[stage];
-      const Query<C::kGroup> query(work, work.first + tile.own_row());
-      tile.template load<C::kAligned>(query.in(problem.q, work), problem.q);
-    }
-    queries.publish();
-    if (work.row < 0) return;
-    const int start = first_key<C>(work);
-    const char *key_row, *value_row;
-    if constexpr (kWidens) {
-      // The values run a tile behind the keys, as the consumers take them, and a tile is widened
-      // while the next is on its way.
-      if (work.begin >= work.end) continue;
-      cursor.advance(start, key_row, value_row);
-      narrow_keys.fetch(key_row);
-#pragma unroll 1
-      for (int next = start + C::kStreamed;; next += C::kStreamed) {
-        const bool more = next < work.end, opening = next == start + C::kStreamed;
-        if (opening) narrow_keys.template publish<0>();
-        const char* const behind = value_row;
-        if (more) {
-          cursor.advance(next, key_row, value_row);
-          narrow_keys.fetch(key_row);
-        } else {
-          cute::cp_async_fence();
-        }
-        if (!opening) narrow_values.template publish<1>();
-        narrow_values.fetch(behind);
-        if (!more) break;
-        narrow_keys.template publish<1>();
-      }
-      narrow_values.template publish<0>();
-    } else {
-#pragma unroll 1
-      for (int first = start; first < work.end; first += C::kStreamed) {
-        cursor.advance(first, key_row, value_row);
-        shared.keys[keys.await_empty()].template load<Stored, C::kAligned>(key_row,
-                                                                           problem.k_pages);
-        keys.publish();
-        shared.values[values.await_empty()].template load<Stored, C::kAligned>(value_row,
-                                                                               problem.v_pages);
-        values.publish();
-      }
-    }
-  }
-}
-
-// The online softmax of one of a thread's two queries.
-template <class C, int kHalf>
-struct OnlineSoftmax {
-  static constexpr int kScores = C::kStreamed / 2;
-
-  const Query<C::kGroup> query;
-  const Range keys;
-  const float slope;
-  float max = kLowest;
-  float total;    // of this thread's keys alone
-  float rescale;  // what the last tile's larger maximum scales the earlier sums by
-
-  OnlineSoftmax(const Problem& problem, const WorkTile& work)
-      : query(work, work.first + held_row(kHalf)),
-        keys(problem.mask.keys(query.position, work.span.length)),
-        slope(ScoreRule<C>::slope_of(problem.score, query.head)),
-        total(work.bad ? not_a_number() : 0) {}
-
-  bool sees_all(int first) const { return keys.has(first) && keys.has(first + C::kStreamed - 1); }
-
-  // Calls `visit(value, its column in the tile)` for this query's half of a fragment.
-  template <int kCount, class Visit>
-  static void each(float (&fragment)[kCount], Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i / 2 % 2 == kHalf) visit(fragment[i], streamed_row(i));
-    }
-  }
-
-  void score(const ScoreRule<C>& rule, int first, float (&scores)[kScores]) const {
-    each(scores, [&](float& score, int key) {
-      score = rule.apply(score, slope, abs(query.position - first - key));
-    });
-  }
-
-  void apply_mask(int first, float (&scores)[kScores]) const {
-    each(scores, [&](float& score, int key) {
-      if (!keys.has(first + key)) score = minus_infinity();
-    });
-  }
-
-  // Here and in `exponentiate`, the scores have yet to be multiplied by a positive `factor`.
-  void update_max(float (&scores)[kScores], float factor) {
-    float highest = minus_infinity();
-    each(scores, [&](float score, int) { highest = fmaxf(highest, score); });
-    highest = fmaxf(shifted_max<typename C::Query>(__fmul_rn(max_lanes<4>(highest), factor)), max);
-    rescale = power_of_two(max - highest);
-    max = highest;
-  }
-
-  void exponentiate(float (&scores)[kScores], float factor) {
-    total = C::kInvariant ? __fmul_rn(total, rescale) : total * rescale;
-    each(scores, [&](float& score, int) {
-      total += score =
-          power_of_two(C::kInvariant ? __fadd_rn(score, -max) : fmaf(score, factor, -max));
-    });
-  }
-
-  void finish(const Problem& problem, const WorkTile& work,
-              const float (&sums)[sums_for(C::kValueDim)], float v_scale) {
-    const Results& results = problem.results;
-    SoftmaxState state = {max, sum_lanes<4>(total), {v_scale}};
-    if (C::kSplits && work.parts) {
-      const int slot = work.slot + (query.token - work.span.start) * work.parts;
-      const long long at = 1ll * slot * problem.query_heads + query.head;
-      each_four<C::kValueDim>(sums, kHalf, v_scale, [&](int column, float4 four) {
-        if (query.exists) problem.partials.values[at * (C::kValueDim / 4) + column] = four;
-      });
-      if (query.exists && threadIdx.x % 4 == 0) problem.partials.stats[at] = {state.max, state.sum};
-      if (!work.bad) return;  // the merge leaves out a row with a bad page
-    }
-    state.finalize(load_sink(results, query.head));
-    char* const out = query.in(results.out, work, query.token < problem.tokens);
-    if (out && results.lse.data && threadIdx.x % 4 == 0) {
-      *reinterpret_cast<float*>(query.in(results.lse, work)) = state.lse();
-    }
-    write_row<typename C::Query, C::kValueDim>(results, out, sums, kHalf, state.value.x);
-  }
-};
-
-// What a thread's two queries have flushed (see flush_keys in softmax.py). Only long rows use it.
-template <class C>
-struct alignas(16) Saved {
-  static constexpr int kSums = sums_for(C::kValueDim);
-  float sums[kSums];
-  float maxima[2], totals[2];
-
-  // Neither registers nor shared memory have room. An offset that the compiler does not know to be
-  // 0 keeps it in local memory.
-  Saved& local() {
-    return *static_cast<Saved*>(
-        __cvta_local_to_generic(__cvta_generic_to_local(this) + 16 * threadIdx.y));
-  }
-
-  // The `kLast` time, the whole sums go to the registers.
-  template <bool kLast, int kHalf>
-  void add(OnlineSoftmax<C, kHalf>& softmax, float (&recent)[kSums]) {
-    const float weight = power_of_two(maxima[kHalf] - softmax.max);
-    const auto move = [&](float& saved, float& recent) {
-      if constexpr (kLast) recent = fmaf(saved, weight, recent);
-      if constexpr (!kLast) saved = flushed(saved, weight, recent);
-    };
-    if constexpr (!kLast) maxima[kHalf] = softmax.max;
-    move(totals[kHalf], softmax.total);
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      if (i / 2 % 2 == kHalf) move(sums[i], recent[i]);
-    }
-  }
-
-  // With batch invariance, when a query flushes depends on its own keys alone.
-  template <int kHalf>
-  void flush(int first, OnlineSoftmax<C, kHalf>& softmax, float (&recent)[kSums]) {
-    if (!C::kInvariant || (softmax.keys.begin < first && first < softmax.keys.end)) {
-      add<false>(softmax, recent);
-    }
-  }
-};
-
-// Turns a tile's products into weights. In the usual tile the scale costs nothing, since it joins
-// the subtraction of the maximum. That rounds differently, so batch invariance does without it.
-template <class C>
-void exponentiate(const ScoreRule<C>& rule, int first, OnlineSoftmax<C, 0>& upper,
-                  OnlineSoftmax<C, 1>& lower, float (&scores)[C::kStreamed / 2]) {
-  constexpr bool kLinear = !C::kSoftCap && !C::kAlibi && !C::kInvariant;
-  float factor = kLinear ? rule.apply(1, 0, 0) : 1;
-  const bool usual =
-      __all_sync(kAllLanes, factor > 0 && upper.sees_all(first) && lower.sees_all(first));
-  if (!kLinear || !usual) {
-    upper.score(rule, first, scores), lower.score(rule, first, scores);
-    factor = 1;
-  }
-  if (!usual) upper.apply_mask(first, scores), lower.apply_mask(first, scores);
-  upper.update_max(scores, factor), lower.update_max(scores, factor);
-  // The maximum was rounded and a fused product is not. For huge scores the difference overflows.
-  if (kLinear && __any_sync(kAllLanes, fmaxf(fabsf(upper.max), fabsf(lower.max)) > 0x1p16f)) {
-#pragma unroll
-    for (float& score : scores) score = __fmul_rn(score, factor);
-    factor = 1;
-  }
-  upper.exponentiate(scores, factor), lower.exponentiate(scores, factor);
-}
-
-template <class C>
-void consume(const Problem& problem, ForwardShared<C>& shared) {
-  using T = typename C::Query;
-  using P = Mma<T>;
-  using Format = KvFormat<typename C::Stored>;
-  constexpr int kThreads = kWarpgroup * C::kConsumers;
-  fill_spare_tokens<T>(problem, problem.results, problem.kv_heads * C::kGroup, C::kValueDim,
-                       blockIdx.x * kThreads + threadIdx.x - kWarpgroup, gridDim.x * kThreads);
-
-  PipelineState<C::kHeldStages> queries(shared.query_barriers);
-  PipelineState<C::kStages> keys(shared.key_barriers), values(shared.value_barriers);
-  const PingPongBarrier<P::kAsynchronous && C::kConsumers == 2> ping_pong;
-  Saved<C> saved;
-  for (;;) {
-    const int stage = queries.await_full();
-    const WorkTile work = shared.work[stage];
-    if (work.row < 0) return;
-    // Flushes come every kFlushKeys from `origin`.
-    const int start = first_key<C>(work), origin = C::kInvariant ? start & -C::kFlushKeys : start;
-    if ((C::kSplits || C::kInvariant) &&
-        work.first + 64 * consumer_index() >= work.span.count * C::kGroup) {
-      // With no query of its own, a consumer only lets the other take its turns.
-      queries.release();
-#pragma unroll 1
-      for (int first = start; first < work.end; first += C::kStreamed) {
-        if (first > start) ping_pong.take(), ping_pong.pass();
-        keys.await_full(), keys.release();
-        if (first > start) values.await_full(), values.release();
-      }
-      if (start < work.end) values.await_full(), values.release();
-      continue;
-    }
-    const ScoreRule<C> rule(problem.score, Format::scale(problem.k_scale, work.kv_head));
-    OnlineSoftmax<C, 0> upper(problem, work);
-    OnlineSoftmax<C, 1> lower(problem, work);
-    float sums[sums_for(C::kValueDim)] = {};
-
-    if (work.begin < work.end) {
-      float scores[C::kStreamed / 2];
-      FragmentA<T, C::kStreamed / 2> weights;
-      P::gemm_ss(scores, shared.queries[stage], shared.keys[keys.await_full()]);
-      P::template wait<0>(scores);
-      keys.release();
-      exponentiate(rule, start, upper, lower, scores);
-      weights.set(scores);
-#pragma unroll 1
-      for (int first = start + C::kStreamed; first < work.end; first += C::kStreamed) {
-        const int key_stage = keys.await_full();
-        ping_pong.take();
-        P::gemm_ss(scores, shared.queries[stage], shared.keys[key_stage]);
-        P::gemm_rs(sums, weights, shared.values[values.await_full()]);
-        ping_pong.pass();
-        P::template wait<1>(scores);
-        keys.release();
-        exponentiate(rule, first, upper, lower, scores);
-        P::template wait<0>(sums);
-        values.release();
-        weights.set(scores);
-        upper.each(sums, [&](float& sum, int) { sum *= upper.rescale; });
-        lower.each(sums, [&](float& sum, int) { sum *= lower.rescale; });
-        if constexpr (C::kFlushKeys) {
-          const unsigned done = first - origin;
-          if (done % C::kFlushKeys) continue;
-          if (done == C::kFlushKeys) saved.local() = {{}, {kLowest, kLowest}};
-          saved.local().flush(first, upper, sums), saved.local().flush(first, lower, sums);
-        }
-      }
-      queries.release();
-      P::gemm_rs(sums, weights, shared.values[values.await_full()]);
-      P::template wait<0>(sums);
-      values.release();
-      if (C::kFlushKeys && work.end - origin > C::kFlushKeys) {
-        saved.local().template add<true>(upper, sums),
-            saved.local().template add<true>(lower, sums);
-      }
-    } else {
-      queries.release();
-    }
-    const float v_scale = Format::scale(problem.v_scale, work.kv_head);
-    upper.finish(problem, work, sums, v_scale), lower.finish(problem, work, sums, v_scale);
-  }
-}
 
 template <class Config>
 __global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
     prefill(const __grid_constant__ Problem problem) {
-  auto& shared = open_shared<Config, ForwardShared<Config>>();
-  if constexpr (Config::kSplits) {
-    wait_then_release();
-    // Decode's kernel is waiting for the SMs of the blocks that have nothing to do.
-    const Totals& totals = *problem.plan.totals;
-    if (blockIdx.x >= totals.workers && !totals.broken && totals.tokens >= problem.tokens) return;
-  }
-  specialize_warps<Config>([&] { produce(problem, shared); }, [&] { consume(problem, shared); });
+  using S = ForwardShape<Config>;
+  using Scheduler = TileScheduler<S, false, true>;
+  auto& shared = open_shared<S, ForwardShared<S>>();
+  wait_then_release();
+  // Decode's kernel may be waiting for the SMs of the blocks that have nothing to do.
+  const Totals& totals = *problem.plan.totals;
+  const bool idle = blockIdx.x >= min(Scheduler::workers(totals), Scheduler::items(problem));
+  if (idle && !totals.broken && totals.first_spare >= problem.tokens) return;
+  const auto consume = [&] {
+    constexpr int kThreads = kWarpgroup * S::kConsumers;
+    fill_spare_tokens<typename S::Query>(
+        problem, problem.results, problem.query_heads, S::kValueDim,
+        blockIdx.x * kThreads + threadIdx.x - kWarpgroup, gridDim.x * kThreads);
+    Consumer<S>(problem, shared).run();
+  };
+  specialize_warps<S>([&] { produce(problem, shared); }, consume);
 }
 
 }  // namespace stepgraph::prefill

@@ -1,6 +1,7 @@
 // A consumer's two MMAs, with 64 rows of results:
 //   gemm_ss   D  = A B^T   for its own rows of tile A, and all of tile B
-//   gemm_rs   D += W B     for weights in registers, and all of tile B
+//   gemm_rs   D += W B     for weights in registers, and kDim of B's columns from a block of them
+//   on
 // Either may only start the MMA, and `wait` ends all but the last few. With g = lane / 4 and
 // t = lane % 4, D[4j + i] is row g + 8 * (i / 2) of the warp's 16, and column 8j + 2t + i % 2.
 #pragma once
@@ -18,13 +19,15 @@ namespace stepgraph::prefill {
 
 constexpr int sums_for(int dim) { return round_up(dim, 64) / 2; }
 
-inline int held_row(int half) {
-  return (threadIdx.x - kWarpgroup) / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+// Of the `kHeld` rows that the consumers hold between them.
+template <int kHeld = 128>
+int held_row(int half) {
+  return (threadIdx.x - kWarpgroup) / 32 * 16 % kHeld + threadIdx.x % 32 / 4 + 8 * half;
 }
 inline int streamed_row(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 template <class T, int kCount>
-struct FragmentA {
+struct alignas(16) FragmentA {
   unsigned pairs[kCount / 2];
 
   void set(const float (&values)[kCount]) {
@@ -34,7 +37,7 @@ struct FragmentA {
 };
 
 template <int kCount>
-struct FragmentA<float, kCount> {
+struct alignas(16) FragmentA<float, kCount> {
   float values[kCount];
 
   void set(const float (&given)[kCount]) {
@@ -70,16 +73,16 @@ struct WarpMma : Synchronous {
     }
   }
 
-  template <class B>
-  static void gemm_rs(float (&d)[sums_for(B::kDim)], const FragmentA<T, B::kRows / 2>& weights,
-                      const B& b) {
+  template <int kDim, class B>
+  static void gemm_rs(float (&d)[sums_for(kDim)], const FragmentA<T, B::kRows / 2>& weights,
+                      const B& b, int block = 0) {
     const unsigned lane = threadIdx.x % 32;
 #pragma unroll
     for (int step = 0; step < B::kRows / 16; ++step) {
 #pragma unroll
-      for (int j = 0; j < B::kSteps; ++j) {
+      for (int j = 0; j < ceil_div(kDim, 16); ++j) {
         unsigned right[4];
-        ldmatrix<true>(&b.at(16 * step + lane % 16, 2 * j + lane / 16), right);
+        ldmatrix<true>(&b.at(16 * step + lane % 16, 2 * j + lane / 16, block), right);
         mma_m16n8k16<T>(d + 8 * j, weights.pairs + 4 * step, right[0], right[1]);
         mma_m16n8k16<T>(d + 8 * j + 4, weights.pairs + 4 * step, right[2], right[3]);
       }
@@ -104,9 +107,9 @@ struct SimtMma : Synchronous {
     }
   }
 
-  template <class B>
-  static void gemm_rs(float (&d)[sums_for(B::kDim)], const FragmentA<float, B::kRows / 2>& weights,
-                      const B& b) {
+  template <int kDim, class B>
+  static void gemm_rs(float (&d)[sums_for(kDim)], const FragmentA<float, B::kRows / 2>& weights,
+                      const B& b, int block = 0) {
     const unsigned t = threadIdx.x % 4;
 #pragma unroll
     for (int tile = 0; tile < B::kRows / 8; ++tile) {
@@ -118,10 +121,10 @@ struct SimtMma : Synchronous {
           w[i] = __shfl_sync(kAllLanes, weights.values[4 * tile + i], holder, 4);
         }
 #pragma unroll
-        for (int j = 0; j < B::kDim / 8; ++j) {
+        for (int j = 0; j < kDim / 8; ++j) {
           const int row = 8 * tile + 2 * holder, chunk = 2 * j + t / 2;
-          const float2 x = reinterpret_cast<const float2*>(&b.at(row, chunk))[t % 2];
-          const float2 y = reinterpret_cast<const float2*>(&b.at(row + 1, chunk))[t % 2];
+          const float2 x = reinterpret_cast<const float2*>(&b.at(row, chunk, block))[t % 2];
+          const float2 y = reinterpret_cast<const float2*>(&b.at(row + 1, chunk, block))[t % 2];
 #pragma unroll
           for (int i = 0; i < 4; i += 2) {
             d[4 * j + i] += fmaf(w[i], x.x, w[i + 1] * y.x);
@@ -159,13 +162,15 @@ void each_four(const float (&sums)[sums_for(kDim)], int half, float factor, Visi
   }
 }
 
-// For the whole warp: writes one of the thread's two rows to `row` of `results`, unless it is null.
+// For the whole warp: writes one of the thread's two rows, as far as `columns`, to `row` of
+// `results`, unless it is null.
 template <class Out, int kDim>
 void write_row(const Results& results, char* row, const float (&sums)[sums_for(kDim)], int half,
-               float factor) {
+               float factor, int columns = kDim) {
   const auto write = [&](long long stride, bool packed) {
     each_four<kDim>(sums, half, factor, [&](int column, float4 four) {
-      if (row) store_four<Out>(row + 4 * column * stride, stride, four, packed);
+      if (!row || (columns < kDim && 4 * column >= columns)) return;
+      store_four<Out>(row + 4 * column * stride, stride, four, packed);
     });
   };
   results.packed ? write(sizeof(Out), true) : write(results.out.element, false);

@@ -53,9 +53,9 @@ template <int kStages>
 struct Barriers {
   Barrier full[kStages], empty[kStages];
 
-  void init(int consumers) {
+  void init(int consumers, int arrivals = 2) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(2 * kWarpgroup);
+      full[stage].init(arrivals * kWarpgroup);
       empty[stage].init(kWarpgroup * consumers);
     }
   }
@@ -78,15 +78,18 @@ class PipelineState {
     advance();
   }
 
-  // The same, for a stage whose copies the thread has waited for.
-  void publish_landed() {
-    barriers.full[stage].arrive();
-    release_to(barriers.full[stage]);
+  // For a ring of one arrival a thread, which has either only copies or only ordinary stores.
+  void publish_copies() {
+    barriers.full[stage].arrive_after_copies();
+    advance();
   }
+  void publish_stores() { release_to(barriers.full[stage]); }
 
+  // A stage of ordinary stores needs no `kFence`, since the producer has made it.
+  template <bool kFence = true>
   int await_full() const {
     barriers.full[stage].wait(parity);
-    fence_for_wgmma();
+    if constexpr (kFence) fence_for_wgmma();
     return stage;
   }
   void release() { release_to(barriers.empty[stage]); }
@@ -131,6 +134,9 @@ class PingPongBarrier {
 };
 
 inline void sync_producer() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+inline void sync_consumer() {
+  asm volatile("bar.sync %0, 128;" ::"r"(4 + consumer_index()) : "memory");
+}
 
 // The block's shared memory. Its barriers can be used once `specialize_warps` has begun.
 template <class Config, class Shared>

@@ -8,12 +8,7 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 2)
     plan_prefill(const __grid_constant__ PrefillPlanArguments args) {
   if (blockIdx.x == 0) return number_tiles<Config::kThreads>(args);
-  if (args.own_pages && threadIdx.x == 0) {
-    for (int row = blockIdx.x - 1; row < args.plan.max_batch; row += gridDim.x - 1) {
-      args.plan.table[row] = row;
-    }
-  }
-  prepare_rows<Config::kThreads>(args);
+  prepare_prefill_rows<Config::kThreads>(args, blockIdx.x - 1);
 }
 
 }  // namespace stepgraph::prefill

@@ -17,12 +17,28 @@ struct alignas(8) Span {
   int first_key_tile;
 };
 
-// How a row's keys are split (mixed/plan.cu). Each part of each tile is then a work item, and those
-// are numbered before the whole tiles.
-struct Parts {
+// Queries against the keys [begin, end) of a row, in `parts` parts. Each part of each tile is a
+// work item, and these are numbered before the tiles of whole rows. The queries are that row's own,
+// or those of all the rows that share the keys as a prefix (mixed/prefixes.cuh).
+struct Split {
   int first_item;
-  int count;  // 1 if the row is not split
-  int slot;   // the partial result of a token and part is at slot + token * count + part
+  int row;
+  int begin;
+  int end;
+  int parts;
+  int tokens;
+  int first_member;  // -1 if the queries are the row's own
+  int slot;          // of the first token's first partial result; -1 if they go straight to `out`
+  int stride;        // from one token's slots to the next one's
+  int outer;         // of a prefix: the one that it continues, or -1
+};
+
+// A token whose row shares a prefix.
+struct alignas(16) Member {
+  int row;
+  int token;
+  int position;
+  int slot;  // of its first partial result for that prefix
 };
 
 struct Totals {
@@ -32,28 +48,37 @@ struct Totals {
   int key_tiles;
   int broken;        // the starts are missing or out of order, so no token has a row
   unsigned claimed;  // see TileScheduler in scheduler.cuh; 0 between kernels
+  int first_spare;   // token that is no row's query. Only a padded q has any before `tokens`
+  int room;          // for queries in each row of a padded q, else 0
+  int splits;
   int split_items;
-  int workers;  // the blocks that take work, if the plan has `parts`
+  int workers;  // the blocks that take work; 0 for all
 };
 
 struct PrefillPlan : BlockTable {
   Span* spans;
   Totals* totals;
-  Parts* parts;  // optional
+  Split* splits;    // optional
+  Member* members;  // optional
+  int head_rows;    // if not 0, each KV head has rows of its own, this many after the last head's
 };
 
-// For a whole warp: the last of `rows` whose `kFirst` is at most `index`.
-template <auto kFirst, class Row>
-int find_row(const PrefillPlan& plan, const Row* rows, int index) {
-  int row = 0, step = 1;
-  while (32 * step < plan.max_batch) step *= 32;
+// With batch invariance a row's keys are cut at the multiples of this, whoever attends to them.
+// Each chunk starts a softmax of its own, and the chunks are merged one by one in their order.
+constexpr int kChunkKeys = 1024;
+
+// For a whole warp: the last of `count` entries whose `kFirst` is at most `index`.
+template <auto kFirst, class Entry>
+int find_entry(const Entry* entries, int count, int index) {
+  int found = 0, step = 1;
+  while (32 * step < count) step *= 32;
 #pragma unroll 1
   for (; step; step /= 32) {
-    const int probe = row + threadIdx.x % 32 * step;
-    const bool before = probe < plan.max_batch && rows[probe].*kFirst <= index;
-    row += (__popc(__ballot_sync(kAllLanes, before)) - 1) * step;
+    const int probe = found + threadIdx.x % 32 * step;
+    const bool before = probe < count && entries[probe].*kFirst <= index;
+    found += (__popc(__ballot_sync(kAllLanes, before)) - 1) * step;
   }
-  return row;
+  return found;
 }
 
 }  // namespace stepgraph::prefill

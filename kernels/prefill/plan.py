@@ -35,6 +35,7 @@ class Limits:
     max_tokens: int
     tile_queries: int
     tile_keys: int = 0
+    room: int = 0  # for queries in each row, if q is padded
 
     def __post_init__(self) -> None:
         geometry = self.geometry
@@ -51,8 +52,7 @@ class Limits:
     def sections(self) -> dict[str, int]:
         batch = self.geometry.max_batch
         own = {"totals": ctypes.sizeof(Totals), "spans": batch * ctypes.sizeof(Span)}
-        even = {f"even_{name}": size for name, size in (own | {"pages_needed": 4 * batch}).items()}
-        return section_bytes(self.geometry, **own, **even, snapshot=4 * batch)
+        return section_bytes(self.geometry, **own, snapshot=4 * batch)
 
     @property
     def size(self) -> int:
@@ -60,32 +60,27 @@ class Limits:
 
 
 class PrefillState(PlanState):
-    """An even q shows its token count only when it comes, so it gets a plan of its own then."""
+    """The plan in which the prefill kernel takes every row whole."""
 
     queries_name = "query_starts"
     has_starts = False  # whether the last update gave them
 
-    def __init__(self, limits: Limits, memory: Strided) -> None:
-        super().__init__(limits.geometry, memory, PrefillPlan, limits.sections)
+    def __init__(self, limits: Limits, memory: Strided, owner: PlanState | None = None) -> None:
+        super().__init__(limits.geometry, memory, PrefillPlan, limits.sections, owner)
         self.limits = limits
-        own = "totals", "spans", "pages_needed"
-        self.even_plan = self.bound_plan(**{name: self.sections[f"even_{name}"] for name in own})
-
-    def plan_for(self, q: Strided) -> Any:
-        return self.even_plan if q.ndim == 4 else self.plan
 
     def launch(
         self,
         lengths: Strided,
-        queries: Strided | None,
-        table: Strided | None,
+        queries: Strided | None = None,
+        table: Strided | None = None,
         q: Strided | None = None,
     ) -> Launch:
         launch = self._launch(
             q,
             lengths=vector_view(lengths),
             rows=lengths.size,
-            queries=vector_view(queries),
+            queries=vector_view(self.limits.room if queries is None else queries),
             snapshot=self.sections["snapshot"],
             table=whole_table(table, self.geometry.table_columns),
         )
@@ -93,8 +88,13 @@ class PrefillState(PlanState):
         return launch
 
     def even_launch(self, q: Strided) -> Launch:
-        """Plans for `q` from the snapshot that the last update took."""
-        snapshot = self.sections["snapshot"].part(0, (rows := self.geometry.max_batch,), INT32)
+        """An even q shows its token count only when it comes. This plans for it then, from the
+        snapshot that the owner's last update took.
+        """
+        assert self.owner is not None
+        snapshot = self.owner.sections["snapshot"].part(
+            0, (rows := self.geometry.max_batch,), INT32
+        )
         return self._launch(q, lengths=vector_view(snapshot), rows=rows)
 
     def unpaged_launch(self, q: Strided, length: int) -> Launch:
@@ -105,28 +105,30 @@ class PrefillState(PlanState):
             q, lengths=same, few_lengths=(length,), rows=rows, table=table, own_pages=1
         )
 
-    def spans(self, q: Strided) -> dict[int, Any]:
-        """Those with queries, by row, in the plan for `q` that is now on the device."""
-        spans = self.download("even_spans" if q.ndim == 4 else "spans", Span)
-        rows = enumerate(spans[: self.geometry.max_batch])
-        return {row: each for row, each in rows if each.count and each.length > 0}
+    def tiled_rows(self) -> list[tuple[int, Any, int]]:
+        """Of the plan on the device: each row for whose queries the prefill kernel reads keys, its
+        span, and the end of those keys.
+        """
+        rows = enumerate(self.download("spans", Span)[: self.geometry.max_batch])
+        return [(row, x, x.length) for row, x in rows if x.count > 0 and x.length > 0]
 
-    def _planner(self, q: Strided | None) -> tuple[Template, dict[str, Any]]:
-        """The kernel that plans for `q`, and the arguments that only it has."""
+    def _planner(self) -> tuple[Template, dict[str, Any]]:
+        """The kernel, and the arguments that only it has."""
         return PREFILL_PLAN, {}
 
     def _launch(self, q: Strided | None, **fields: Any) -> Launch:
-        geometry, limits, (template, own) = self.geometry, self.limits, self._planner(q)
+        geometry, limits, (template, own) = self.geometry, self.limits, self._planner()
         even = q.shape[:2] if q is not None and q.ndim == 4 else (-1, 0)
         args = bind(
             template.arguments,
-            plan=self.plan if q is None else self.plan_for(q),
+            plan=self.plan,
             max_length=geometry.max_length,
             page_size=geometry.page_size,
             window=geometry.window,
             max_tokens=limits.max_tokens,
             even_rows=even[0],
             even_tokens=even[1],
+            room=limits.room,
             group=geometry.group,
             tile_queries=limits.tile_queries,
             tile_keys=limits.tile_keys,
@@ -134,4 +136,6 @@ class PrefillState(PlanState):
         )
         cost = Cost(args.rows * ctypes.sizeof(Span) + 8 * args.table.rows * args.table.width)
         device = self.memory.place
-        return Launch(template, device, self.plan_grid, PLAN_THREADS, args, cost=lambda: cost)
+        launch = Launch(template, device, self.plan_grid, PLAN_THREADS, args, cost=lambda: cost)
+        launch.name = "plan" if limits.room else PREFILL_PLAN.name
+        return launch

@@ -11,8 +11,9 @@ namespace stepgraph::prefill {
 struct Problem : CallParams {
   PrefillPlan plan;
   Partials partials;
-  int tokens;      // in q
-  int row_tokens;  // in each row of an even q, else kMaxInt
+  int tokens;       // in q
+  int row_tokens;   // in each row of an even q, else kMaxInt
+  int tree_tokens;  // the columns of `tree_mask`
 
   Slot slot_of(int row, int position, bool valid = true) const {
     return valid ? plan.slot_of(row, position, page_size) : Slot{0, -1};
@@ -25,22 +26,28 @@ inline bool is_bad(const Problem& problem, int row, const Span& span) {
          span.start + span.count > problem.tokens;
 }
 
-// Tokens that no row has get 0, or NaN if the step is broken. `thread` counts through the grid.
+// Tokens that are no row's query get 0, or NaN if the step is broken or they pad a bad row.
+// `thread` counts through the grid.
 template <class Out>
 void fill_spare_tokens(const Problem& problem, const Results& results, int heads, int dim,
                        long long thread, long long threads) {
-  const Totals& totals = *problem.plan.totals;
-  SoftmaxState state;
-  if (totals.broken) {
-    state.sum = not_a_number();
-    for (long long row = thread; row < totals.rows; row += threads) problem.plan.errors[row] = 1;
+  const PrefillPlan& plan = problem.plan;
+  const Totals& totals = *plan.totals;
+  for (long long row = thread; totals.broken && row < totals.rows; row += threads) {
+    plan.errors[row] = 1;
   }
   const int columns = dim / 4;
-  const long long count = 1ll * (problem.tokens - totals.tokens) * heads * columns;
+  const long long count = 1ll * (problem.tokens - totals.first_spare) * heads * columns;
 #pragma unroll 1
   for (long long i = thread; i < count; i += threads) {
-    const int query = i / columns, head = query % heads;
-    Destination<Out>(results, 0, totals.tokens + query / heads, head, i % columns)
+    const int query = i / columns, head = query % heads, token = totals.first_spare + query / heads;
+    const int row = totals.room ? token / totals.room : 0;
+    if (totals.room && token % totals.room < plan.spans[row].count) continue;
+    SoftmaxState state;
+    if (totals.broken || (totals.room && plan.pages_needed[row] > problem.page_count)) {
+      state.sum = not_a_number();
+    }
+    Destination<Out>(results, row, token, head, i % columns)
         .finish(state, load_sink(results, head), results);
   }
 }

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.kernels.attention.call import LayerCall, Variant, variant_of
+from stepgraph.kernels.attention.call import LayerCall, Variant
 from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, KvLayout
 from stepgraph.kernels.attention.mask import key_range, make_mask
-from stepgraph.kernels.attention.score import score_variant
+from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import MAX_INT, TensorView
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.tiling import Tiling
+from stepgraph.runtime.arrays.dtypes import DS_MLA
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import bind_first
 from stepgraph.runtime.jit.template import Config
@@ -32,24 +33,29 @@ class PrefillCall:
     def tokens(self) -> int:
         return token_count(self.layer.q)
 
-    def variant(self, *others: Strided | None) -> Variant:
+    @property
+    def follows(self) -> PlanState | None:
+        """The step's plan that the launches depend on."""
+        return self.state.owner or self.state if self.paged else None
+
+    def variant(self, *others: Strided | None, listed: bool = False) -> Variant:
         aligned = self.layer.layout(CHUNK_BYTES, *others) is KvLayout.CONTIGUOUS
         layout = KvLayout.CONTIGUOUS if aligned else KvLayout.STRIDED  # none is for the classic one
-        return variant_of(self.state.geometry, layout, score_variant(self.layer.options))
+        return self.layer.variant(self.state.geometry, layout, listed=listed)
 
     def cost(self, query_columns: int, product_columns: int) -> Cost:
         """Of a pass that reads the visible keys and values, moves `query_columns` elements for each
         query, and does `product_columns` multiply-adds for each key that a query sees.
         """
         q, mask = self.layer.q, make_mask(self.state.geometry.window, self.causal)
-        spans, pairs = self.state.spans(q), 0
-        for span in spans.values():
+        rows, pairs = self.state.tiled_rows(), 0
+        for _, span, end in rows:
             positions = np.arange(span.length - span.count, span.length)
-            begins, ends = key_range(mask, positions, span.length)
+            begins, ends = key_range(mask, positions, end)
             pairs += int(np.maximum(ends - begins, 0).sum())
-        read = [(row, x.begin, x.length) for row, x in spans.items()]
+        read = [(row, span.begin, end) for row, span, end in rows]
         keys = self.state.distinct_keys(read, self.layer.cache.page_size)
-        tokens = sum(span.count for span in spans.values())
+        tokens = sum(span.count for _, span, _ in rows)
         queries = tokens * q.shape[-2] * query_columns * q.dtype.itemsize
         flops = 2 * pairs * q.shape[-2] * product_columns
         return Cost(keys * self.layer.cache.token_bytes + queries, flops)
@@ -57,8 +63,10 @@ class PrefillCall:
     def problem(self) -> dict[str, Any]:
         """The fields of Problem."""
         q, mask = self.layer.q, make_mask(self.state.geometry.window, self.causal)
+        tree = self.layer.options.tree_mask
         return self.layer.params(token_rows, mask) | {
-            "plan": self.state.plan_for(q),
+            "plan": self.state.plan,
+            "tree_tokens": 0 if tree is None else tree.shape[-1],
             "tokens": self.tokens,
             "row_tokens": q.shape[1] if q.ndim == 4 else MAX_INT,
         }
@@ -76,11 +84,12 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
     asynchronous = aligned and variant.dtype == variant.kv_dtype
     return config | {
         "kConsumers": tiling.consumers,
+        "kHeld": tiling.held,
         "kStreamed": tiling.streamed,
         "kStages": tiling.stages,
         "kHeldStages": tiling.held_stages,
         "kSharedBytes": tiling.shared_bytes,
-        "kProducerRegisters": 40 if asynchronous else 56,
+        "kProducerRegisters": 40 if asynchronous else 72 if variant.kv_dtype == DS_MLA else 56,
     }
 
 

@@ -18,8 +18,8 @@ struct alignas(1024) SmemTile {
 
   uint4 chunks[kBlocks][kRows][8];
 
-  const uint4& at(unsigned row, unsigned chunk) const {
-    return chunks[chunk / 8][row][chunk % 8 ^ row % 8];
+  const uint4& at(unsigned row, unsigned chunk, int first_block = 0) const {
+    return chunks[first_block + chunk / 8][row][chunk % 8 ^ row % 8];
   }
 
   // Eight of the producer's threads copy every 16th row, and each finds the address of one of them.
@@ -32,31 +32,27 @@ struct alignas(1024) SmemTile {
   // The strides are a PagedView struct's, and are not used if the rows are `kAligned`.
   template <class Stored, bool kAligned>
   void load(const char* own, long long chunk_stride, long long element_stride) {
-    constexpr bool kAsynchronous = kAligned && kSame<Stored, T>;
-    constexpr int kTogether = kAsynchronous ? 8 : kAligned ? ceil_div(4, kBlocks) : 1;
+    static_assert(!kAligned || kSame<Stored, T>, "see fetch_narrow");
+    constexpr int kTogether = kAligned ? 8 : 1;
     const unsigned lane = threadIdx.x % 8;
     uint4* const first = const_cast<uint4*>(&at(threadIdx.x / 8, lane));
 #pragma unroll kTogether
     for (int i = 0; i < kRows / 16; ++i) {
-      const auto* source = reinterpret_cast<const char*>(
-          __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), i, 8));
+      const char* source = from_owner(own, i);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         const unsigned chunk = 8 * block + lane;
         if (chunk >= 2 * kSteps) continue;
         uint4& target = first[(block * kRows + 16 * i) * 8];
         const bool valid = source && chunk < kChunks;
-        if constexpr (kAsynchronous) {
+        if constexpr (kAligned) {
           copy_or_zero(target, source + 16 * lane + 128 * block, valid);
-        } else if constexpr (kAligned) {
-          const auto* bytes = reinterpret_cast<const uint2*>(source) + lane + 8 * block;
-          target = widened<Stored>(valid ? __ldg(bytes) : uint2{});
         } else {
           target = valid ? gather<Stored>(source, chunk, chunk_stride, element_stride) : uint4{};
         }
       }
     }
-    if constexpr (!kAsynchronous) fence_for_wgmma();
+    if constexpr (!kAligned) fence_for_wgmma();
   }
 
   template <class Stored, bool kAligned>
@@ -65,41 +61,70 @@ struct alignas(1024) SmemTile {
   }
 
   // For the whole producer: starts copying aligned 8-bit rows. Each 16 bytes land in one of the two
-  // chunks that they will fill, where the same thread then widens them.
+  // chunks that they will fill, where the same thread then widens them. A record's tail is in T.
+  template <class Stored>
   void fetch_narrow(const char* own) {
+    constexpr int kPairs = kNarrowPairs<Stored>;
+    const unsigned lane = threadIdx.x % 8;
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
-      const auto* source = reinterpret_cast<const char*>(
-          __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), i, 8));
+      const char* source = from_owner(own, i);
 #pragma unroll
-      for (int pass = 0; pass < ceil_div(kSteps, 8); ++pass) {
-        const unsigned pair = 8 * pass + threadIdx.x % 8;
-        if (pair < kSteps) copy_or_zero(narrow(i, pair, 0), source + 16 * pair, source);
+      for (int pass = 0; pass < ceil_div(kPairs, 8); ++pass) {
+        const unsigned pair = 8 * pass + lane;
+        if (pair < kPairs) copy_or_zero(narrow(i, pass, 0), source + 16 * pair, source);
+      }
+      if constexpr (kPairs < kSteps) {
+        static_assert(kChunks == 2 * kPairs + 8);
+        uint4& target = const_cast<uint4&>(at(threadIdx.x / 8 + 16 * i, 2 * kPairs + lane));
+        copy_or_zero(target, source + KvFormat<Stored>::kTailOffset + 16 * lane, source);
       }
     }
   }
 
+  // `own` are the scales of `own_row`, one for each 128 elements.
   template <class Stored>
-  void widen() {
+  void widen(const typename KvFormat<Stored>::Scales& own) {
+    constexpr int kPairs = kNarrowPairs<Stored>;
     constexpr int kTogether = kRows < 64 ? kRows / 16 : 4;  // loads in flight
     const bool odd = threadIdx.x / 4 % 2;
 #pragma unroll
-    for (int pass = 0; pass < ceil_div(kSteps, 8); ++pass) {
+    for (int pass = 0; pass < ceil_div(kPairs, 8); ++pass) {
       const unsigned pair = 8 * pass + threadIdx.x % 8;
 #pragma unroll 1
-      for (int first = 0; first < kRows / 16 && pair < kSteps; first += kTogether) {
+      for (int first = 0; first < kRows / 16 && pair < kPairs; first += kTogether) {
         uint4 raw[kTogether];
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) raw[i] = narrow(first + i, pair, 0);
+        for (int i = 0; i < kTogether; ++i) raw[i] = narrow(first + i, pass, 0);
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           const uint2 low = {raw[i].x, raw[i].y}, high = {raw[i].z, raw[i].w};
-          narrow(first + i, pair, 0) = widened<Stored>(odd ? high : low);
-          narrow(first + i, pair, 1) = widened<Stored>(odd ? low : high);
+          const float scale = own.from_lane(pass, first + i, 8);
+          narrow(first + i, pass, 0) = widened<Stored>(odd ? high : low, scale);
+          narrow(first + i, pass, 1) = widened<Stored>(odd ? low : high, scale);
         }
       }
     }
     fence_for_wgmma();
+  }
+
+  // For the four threads that hold a bfloat16 row in an MMA: turns it into float16 in place, moved
+  // into that type's range by a power of two. Returns the inverse of that.
+  float fit_to_fp16(unsigned row) {
+    const auto each_chunk = [&](auto visit) {
+#pragma unroll 4
+      for (unsigned chunk = threadIdx.x % 4; chunk < kChunks; chunk += 4) {
+        visit(const_cast<uint4&>(at(row, chunk)));
+      }
+    };
+    Fp16Fit fit;
+    each_chunk([&](uint4 x) { fit.see(x.x), fit.see(x.y), fit.see(x.z), fit.see(x.w); });
+    fit.agree<4>();
+    each_chunk([&](uint4& target) {
+      const uint4 x = target;
+      target = {fit.apply(x.x), fit.apply(x.y), fit.apply(x.z), fit.apply(x.w)};
+    });
+    return fit.inverse();
   }
 
   template <bool kAligned>
@@ -108,16 +133,27 @@ struct alignas(1024) SmemTile {
   }
 
  private:
+  template <class Stored>
+  static constexpr int kNarrowPairs =
+      KvFormat<Stored>::kNarrowDim < kDim ? KvFormat<Stored>::kNarrowDim / 16 : kSteps;
+
+  static const char* from_owner(const char* own, int i) {
+    return reinterpret_cast<const char*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), i, 8));
+  }
+
   // One of a pair of chunks in the thread's i-th row. Half of a row's threads take the odd chunk
   // first, so that the eight use different banks.
-  uint4& narrow(int i, unsigned pair, unsigned which) {
-    const unsigned chunk = 2 * pair + (threadIdx.x / 4 + which) % 2;
-    return const_cast<uint4*>(&at(threadIdx.x / 8, chunk))[16 * 8 * i];
+  uint4& narrow(int i, int pass, unsigned which) {
+    const unsigned chunk = threadIdx.x % 8 * 2 + (threadIdx.x / 4 + which) % 2;
+    return const_cast<uint4*>(&at(threadIdx.x / 8, chunk))[(2 * pass * kRows + 16 * i) * 8];
   }
 
   template <class Stored>
-  static uint4 widened(uint2 eight) {
-    const auto two = [](unsigned bits) { return KvFormat<Stored>::template decode<T>(bits); };
+  static uint4 widened(uint2 eight, float scale = 1) {
+    const auto two = [=](unsigned bits) {
+      return KvFormat<Stored>::template decode<T>(bits, scale);
+    };
     return {two(eight.x), two(eight.x >> 16), two(eight.y), two(eight.y >> 16)};
   }
 

@@ -13,6 +13,7 @@ struct PrefillPlanArguments : StepParams {
   int even_rows;  // -1, or q is [even_rows, even_tokens, ...] and there are no starts
   int even_tokens;
   int one_query;  // without starts or an even q, each row has one query
+  int room;       // if not 0, q is padded to this many tokens a row, and `queries` are counts
   int own_pages;  // row r has page r alone, as in a batch that is not paged
   int group;
   int tile_queries;
@@ -21,6 +22,7 @@ struct PrefillPlanArguments : StepParams {
 
 // -1 if it is missing or out of range.
 inline int read_start(const PrefillPlanArguments& args, int row) {
+  if (args.room) return row * args.room;
   if (args.even_rows >= 0) return min(row, args.even_rows) * args.even_tokens;
   if (!args.queries.data) return args.one_query ? min(row, args.rows) : args.rows ? -1 : 0;
   const long long start = load_index(args.queries, min(row, args.rows));
@@ -31,6 +33,11 @@ inline int read_start(const PrefillPlanArguments& args, int row) {
 inline Span read_span(const PrefillPlanArguments& args, int row) {
   const int start = read_start(args, row), stop = read_start(args, row + 1);
   int length = read_length(args, row);
+  if (args.room) {
+    const long long count = row < args.rows ? load_index(args.queries, row) : 0;
+    if (count < 0 || count > args.room) length = -1;
+    return {start, length > 0 ? int(count) : 0, length};
+  }
   if (args.even_rows >= 0 && row >= args.even_rows && length) length = -1;
   return {start, start < 0 || stop < start ? -1 : stop - start, length};
 }
@@ -41,8 +48,19 @@ inline KeySpan read_row(const PrefillPlanArguments& args, int row) {
 }
 
 template <int kThreads>
+void prepare_prefill_rows(const PrefillPlanArguments& args, int block) {
+  if (args.own_pages && threadIdx.x == 0) {
+    for (int row = block; row < args.plan.max_batch; row += gridDim.x - 1)
+      args.plan.table[row] = row;
+  }
+  prepare_rows<kThreads>(args, block);
+}
+
+template <int kThreads>
 void number_tiles(const PrefillPlanArguments& args) {
+  __shared__ int first_padding;
   const PrefillPlan& plan = args.plan;
+  if (threadIdx.x == 0) first_padding = kMaxInt;
   int tiles = 0, key_tiles = 0;
   bool broken = false;
   for (int base = 0; base < plan.max_batch; base += kThreads) {
@@ -58,12 +76,15 @@ void number_tiles(const PrefillPlanArguments& args) {
         scan<kThreads>(args.tile_keys ? ceil_div(keys, args.tile_keys) : 0, key_tiles);
     if (index >= plan.max_batch) continue;
     plan.spans[index] = span;
+    if (count < args.room) atomicMin(&first_padding, span.start + count);
     if (args.snapshot)
       args.snapshot[index] = args.queries.data && index < args.rows ? -1 : span.length;
   }
   broken = __syncthreads_or(broken);
   if (threadIdx.x > 0) return;
-  Totals totals = {args.rows, read_start(args, plan.max_batch), tiles, key_tiles};
+  const int tokens = read_start(args, plan.max_batch);
+  Totals totals = {args.rows, tokens, tiles, key_tiles, 0, 0, min(first_padding, tokens),
+                   args.room};
   if (broken) totals = {args.rows, 0, 0, 0, 1};
   *plan.totals = totals;
 }

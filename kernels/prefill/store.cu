@@ -1,4 +1,4 @@
-// Stores the new tokens in the cache, before any is read. Grid: (tokens, 2 for keys and values).
+// Stores the new tokens in the cache, before any is read. Grid: (tokens, keys and any values).
 #include "../common/pdl.cuh"
 #include "problem.cuh"
 
@@ -13,10 +13,10 @@ __global__ void store_tokens(const __grid_constant__ Problem problem) {
   release_next();
   const int token = blockIdx.x;
   if (token >= problem.plan.totals->tokens) return;
-  const int row = find_row<&Span::start>(problem.plan, problem.plan.spans, token);
+  const int row = find_entry<&Span::start>(problem.plan.spans, problem.plan.max_batch, token);
   const Span span = problem.plan.spans[row];
   const int position = span.length - span.count + token - span.start;
-  if (position < 0 || is_bad(problem, row, span)) return;
+  if (position < 0 || position >= span.length || is_bad(problem, row, span)) return;
 
   const bool values = blockIdx.y;
   TensorView given = values ? problem.new_v : problem.new_k;

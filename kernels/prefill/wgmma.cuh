@@ -49,9 +49,9 @@ class WarpgroupMma {
     cute::warpgroup_commit_batch();
   }
 
-  template <class FragmentA, class B, int kCount>
-  static void gemm_rs(float (&d)[kCount], FragmentA& weights, const B& b) {
-    const unsigned long long right = describe(b.chunks, B::kRows * 8);
+  template <int kDim, class FragmentA, class B, int kCount>
+  static void gemm_rs(float (&d)[kCount], FragmentA& weights, const B& b, int block = 0) {
+    const unsigned long long right = describe(b.chunks[block], B::kRows * 8);
     pin(d);
     pin(weights.pairs);
     cute::warpgroup_arrive();

@@ -13,6 +13,7 @@ HostArray = NDArray[Any]
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT8: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 LARGEST_FLOAT8 = 448
+DS_MLA: DType = np.dtype([("fp8_ds_mla", np.uint8)])  # no array has it: a byte of such a KV cache
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 INT32: DType = np.dtype(np.int32)
@@ -28,13 +29,18 @@ BY_NAME: dict[str, DType] = {
 KNOWN = frozenset(BY_NAME.values())
 
 
-def get_dtype(dtype: Any, name: str = "dtype", among: Collection[DType] = KNOWN) -> DType:
-    """One of `among`, from its name, or from NumPy's or PyTorch's object for it."""
+def get_dtype(
+    dtype: Any, name: str = "dtype", among: Collection[DType] = KNOWN, others: Collection[str] = ()
+) -> DType:
+    """One of `among`, from its name, or from NumPy's or PyTorch's object for it.
+
+    The error also offers `others`, which the caller has looked for.
+    """
     found = BY_NAME.get(str(dtype).removeprefix("torch."))
     if found is None and isinstance(dtype, type):
         found = BY_NAME.get(np.dtype(dtype).name)
     if found is None or found not in among:
-        *others, last = (key for key, each in BY_NAME.items() if each in among)
-        choices = f"{', '.join(others)} or {last}" if others else last
+        *first, last = *(key for key, each in BY_NAME.items() if each in among), *others
+        choices = f"{', '.join(first)} or {last}" if first else last
         raise ValueError(f"{name} must be {choices}, got {dtype!r}")
     return found

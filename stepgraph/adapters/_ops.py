@@ -186,7 +186,17 @@ def decode(
     scratch memory from PyTorch's allocator, so all those calls reuse one piece of the graphs' pool.
     """
     allocates = "out" not in options
-    others = query_counts, window, kv_dtype, partition_tokens, batch_invariant, None, allocates
+    others = (
+        query_counts,
+        window,
+        kv_dtype,
+        partition_tokens,
+        batch_invariant,
+        False,
+        None,
+        None,
+        allocates,
+    )
     arguments = q, k_pages, v_pages, block_table, lengths, *others
     made = run_function(
         checked_decode, (*arguments, *Options(**options)), None, in_torch_capture=True

@@ -97,7 +97,7 @@ def test_arguments_that_shared_an_address_may_part(device, preparations):
     new = calls.arguments["new_k"]
     for new_v in new, new, calls.arguments["new_v"]:
         calls.verify(new_v=new_v, scale=0.1, sinks=None)
-    assert len(preparations) == 2
+    assert len(preparations) == 3
 
 
 def test_a_tensor_changed_in_place_is_read_again(device):

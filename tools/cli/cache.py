@@ -7,7 +7,6 @@ import typer
 from stepgraph.graphs.attention.decode import step_templates
 from stepgraph.kernels.attention.geometry import MAX_LENGTH, make_geometry
 from stepgraph.kernels.attention.merge_states import MERGE_STATES
-from stepgraph.kernels.decode.tiling import make_schedule
 from stepgraph.kernels.ops.launch import CHUNK, slots_template
 from stepgraph.runtime.arrays.copy import UNIT_TYPES, copy_template
 from stepgraph.runtime.cuda.device import Properties
@@ -58,7 +57,7 @@ def _templates(
     templates = []
     for length in 1, MAX_LENGTH:  # very long rows have a split kernel of their own
         geometry = make_geometry(**shape.keywords(), max_batch=1, max_length=length)
-        templates += step_templates(make_schedule(geometry, properties))
+        templates += step_templates(geometry, properties)
         templates += [x.template for x in step_launches(shape, properties, layout, tree, length)]
     given, stored = geometry.dtype, geometry.kv_dtype
     templates += [

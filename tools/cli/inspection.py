@@ -15,7 +15,6 @@ from stepgraph.graphs.attention.step import Step
 from stepgraph.kernels.attention.geometry import Geometry, make_geometry
 from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES
 from stepgraph.kernels.attention.options import Options
-from stepgraph.kernels.decode.tiling import make_schedule
 from stepgraph.runtime.arrays.dtypes import BOOL, FLOAT32, INT32, DType, HostArray
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.cuda.device import Device, Properties, gpu_count
@@ -86,9 +85,11 @@ def step_launches(
         alibi_slopes=array((heads,), FLOAT32) if shape.alibi else None,
         tree_mask=array((1, tokens, tokens), BOOL) if tree else None,
     )
-    call = checked_call(q, checked_paged(q, keys, values, geometry.kv_dtype, options), options)
+    call = checked_call(
+        q, checked_paged(q, keys, values, geometry.kv_dtype, options), options, padded=True
+    )
     step = Step(array((1,), INT32), None, None)
-    return Decode(make_schedule(geometry, properties), call, step, None).prepare(context)
+    return Decode(geometry, call, step, None).prepare(context)
 
 
 def compile_all(

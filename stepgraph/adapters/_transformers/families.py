@@ -8,7 +8,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionLayer
 
 from stepgraph.adapters._transformers.page_group import Reach
-from stepgraph.kernels.attention.geometry import MAX_HEAD_DIM
+from stepgraph.kernels.attention.geometry import MAX_VALUE_DIM
 
 ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 _BOTH = {"hybrid", "hybrid_sliding"}
@@ -90,6 +90,6 @@ def _refusal(config: Any) -> str | None:
     layers = config.per_layer_config if config.is_heterogeneous else [config]
     names = "head_dim", "qk_head_dim", "v_head_dim"
     widest = max(getattr(layer, name, None) or 0 for layer in layers for name in names)
-    if widest > MAX_HEAD_DIM:
-        return f"it has heads of size {widest}, and the most is {MAX_HEAD_DIM}"
+    if widest > MAX_VALUE_DIM:
+        return f"it has heads of size {widest}, and the most is {MAX_VALUE_DIM}"
     return None

@@ -7,7 +7,7 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from stepgraph.adapters._vllm_backend.builder import StepgraphBuilder
 from stepgraph.adapters._vllm_backend.impl import FP8, StepgraphImpl
-from stepgraph.kernels.attention.geometry import MAX_HEAD_DIM
+from stepgraph.kernels.attention.geometry import MAX_VALUE_DIM
 
 # The axes from the outermost in memory: of a layer's cache, and of one with layers as axis 0.
 _STRIDE_ORDERS = {"NHD": ((0, 2, 1, 3), (1, 0, 3, 2, 4)), "HND": ((0, 1, 2, 3), (1, 2, 0, 3, 4))}
@@ -59,14 +59,14 @@ class StepgraphBackend(AttentionBackend):  # type: ignore[misc]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and head_size <= MAX_HEAD_DIM
+        return head_size % 8 == 0 and head_size <= MAX_VALUE_DIM
 
     @classmethod
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
     ) -> str | None:
         if not cls.supports_head_size(head_size):
-            return f"stepgraph's heads are multiples of 8 up to {MAX_HEAD_DIM}, got {head_size}"
+            return f"stepgraph's heads are multiples of 8 up to {MAX_VALUE_DIM}, got {head_size}"
         like_the_model = kv_cache_dtype in (None, "auto", str(dtype).removeprefix("torch."))
         if like_the_model or (kv_cache_dtype in FP8 and dtype.itemsize == 2):
             return None

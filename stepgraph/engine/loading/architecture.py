@@ -6,7 +6,7 @@ from typing import Any
 
 from stepgraph.engine.loading.config import MAX_LAYERS, count, parse_config, positive, required
 from stepgraph.engine.loading.rope import read_rope
-from stepgraph.kernels.attention.geometry import MAX_HEAD_DIM, MAX_HEADS
+from stepgraph.kernels.attention.geometry import MAX_HEADS, NARROW_DIM
 from stepgraph.kernels.model.launch import MAX_HIDDEN, MAX_VOCABULARY
 from stepgraph.runtime.files import naming, read_object
 
@@ -116,7 +116,7 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             f"num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}"
         )
     config = config | {"head_dim": count(config, "head_dim") or hidden_size // heads}
-    head_dim = _size(config, "head_dim", MAX_HEAD_DIM, 8)
+    head_dim = _size(config, "head_dim", NARROW_DIM, 8)
     _refuse_others(rope_settings := config.get("rope_parameters", {}), _SUPPORTED_VALUES)
     rope = read_rope(rope_settings, head_dim)
     positions = max(count(config, "max_position_embeddings") or MAX_POSITIONS, rope.positions)

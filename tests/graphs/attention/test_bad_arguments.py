@@ -28,10 +28,10 @@ BAD_DECODE_OBJECTS = [
     ("query_heads", {"query_heads": 0}),
     ("kv_heads", {"kv_heads": 0}),
     ("head_dim", {"head_dim": 100}),
-    ("head_dim", {"head_dim": 264}),
+    ("head_dim", {"head_dim": 584}),
     ("head_dim", {"head_dim": 128.0}),
     ("value_dim", {"value_dim": 4}),
-    ("value_dim", {"value_dim": 512}),
+    ("value_dim", {"value_dim": 520}),
     ("page_size", {"page_size": 0}),
     ("dtype", {"dtype": "float64"}),
     ("dtype", {"dtype": FP8}),
@@ -50,7 +50,7 @@ BAD_DECODE_OBJECTS = [
 ]
 BAD_PREFILL_OBJECTS = [
     ("query_heads|kv_heads", {"query_heads": 30, "kv_heads": 8}),
-    ("head_dim", {"head_dim": 264}),
+    ("head_dim", {"head_dim": 584}),
     ("value_dim", {"value_dim": 12}),
     ("max_tokens", {"max_tokens": 0}),
     ("max_tokens", {"max_tokens": 2.5}),
@@ -83,7 +83,7 @@ def test_a_bad_constructor_keyword(device, path, build, name, change):
 
 @pytest.mark.parametrize(
     ("change", "supported"),
-    [({"head_dim": 264}, "256"), ({"query_tokens": 17}, "16"), ({"dtype": "int8"}, "bfloat16")],
+    [({"head_dim": 584}, "576"), ({"query_tokens": 17}, "16"), ({"dtype": "int8"}, "bfloat16")],
 )
 def test_a_refusal_says_what_is_supported(change, supported):
     with pytest.raises((ValueError, TypeError), match=supported):

@@ -5,6 +5,7 @@ import pytest
 from stepgraph.kernels.attention.geometry import make_geometry
 from stepgraph.kernels.attention.kv_cache import KvLayout
 from stepgraph.kernels.attention.merge_states import MERGE_STATES
+from stepgraph.kernels.attention.score import ScoreVariant
 from stepgraph.kernels.decode.launch import merge_template, split_template
 from stepgraph.kernels.decode.plan import PLAN
 from stepgraph.kernels.decode.tiling import make_schedule
@@ -17,7 +18,7 @@ from stepgraph.runtime.jit.compiler import compile_source
 from support.cubins import check_compiles
 
 FP8 = {"kv_dtype": "float8_e4m3fn"}
-EVERY_OPTION = {"soft_cap": True, "alibi": True, "tree": True}
+EVERY_OPTION = {"score": ScoreVariant(soft_cap=True, alibi=True), "tree": True}
 
 # Between them these reach every loader, tile layout, MMA and team size.
 SPLITS = {
@@ -61,7 +62,7 @@ class TestArchitecture:
     @pytest.mark.parametrize("name", SPLITS)
     def test_split(self, name, architecture):
         changes, layout, options = SPLITS[name]
-        template = split_template(schedule_for(architecture, **changes), layout, **options)
+        template = split_template(schedule_for(architecture, **changes), layout=layout, **options)
         check_compiles(template, architecture)
 
     @pytest.mark.parametrize("name", OTHERS)

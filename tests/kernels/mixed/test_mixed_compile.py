@@ -1,7 +1,5 @@
 """A mixed step's kernels compile with NVRTC. No GPU is needed."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from stepgraph.kernels.attention.geometry import make_geometry
@@ -13,9 +11,8 @@ from support.attention.variants import STANDARD
 
 
 def limits_on(architecture, **keywords):
-    gpu = SimpleNamespace(properties=ARCHITECTURES[architecture], is_gpu=True)
     geometry = make_geometry(**STANDARD.keywords(), max_batch=256, max_length=131072, **keywords)
-    return mixed_limits(geometry, 8192, gpu)
+    return mixed_limits(geometry, 8192, ARCHITECTURES[architecture])
 
 
 @pytest.mark.slow
@@ -32,5 +29,5 @@ def test_every_kernel(architecture, invariant):
 
 
 def test_the_workspace_follows_the_gpu_and_not_the_limits():
-    assert limits_on("sm_90a").workspace_bytes < 32 << 20
-    assert limits_on("sm_90a", batch_invariant=True).workspace_bytes == 0
+    assert limits_on("sm_90a", share_prefixes=True).workspace_bytes < 40 << 20
+    assert limits_on("sm_90a", batch_invariant=True).workspace_bytes < 64 << 20

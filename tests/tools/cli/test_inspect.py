@@ -91,7 +91,7 @@ def test_the_widest_float32_draft_compiles_and_one_token_more_is_refused():
     (split,) = (line.split() for line in output(*flags, 9).splitlines() if " split " in line)
     assert int(split[6]) <= ARCHITECTURES["sm_89"].shared_bytes
     for tokens in 10, 16:
-        assert "too many query_tokens for float32 heads" in refusal(*flags, tokens)
+        assert "use fewer query_tokens" in refusal(*flags, tokens)
 
 
 @pytest.mark.parametrize(

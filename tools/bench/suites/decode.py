@@ -11,6 +11,7 @@ import stepgraph as sg
 from stepgraph.graphs.attention.decode import step_templates
 from stepgraph.kernels.attention.geometry import MAX_TABLE_ENTRIES, make_geometry
 from stepgraph.kernels.attention.kv_cache import KvLayout
+from stepgraph.kernels.attention.score import ScoreVariant
 from stepgraph.kernels.decode.launch import split_template
 from stepgraph.kernels.decode.tiling import make_schedule
 from stepgraph.runtime.arrays.dtypes import HostArray
@@ -45,8 +46,9 @@ def _templates(case: Case, device: Device) -> Iterator[Template]:
     for limits in {}, WIDE_LIMITS if _can_widen(case) else {}:
         geometry = make_geometry(**case.shape(**limits))
         schedule = make_schedule(geometry, device.properties)
-        yield from step_templates(schedule)
-        yield split_template(schedule, layout, soft_cap=bool(case.soft_cap), alibi=case.alibi)
+        yield from step_templates(geometry, device.properties)
+        score = ScoreVariant(bool(case.soft_cap), case.alibi)
+        yield split_template(schedule, layout=layout, score=score)
         yield reference_template(geometry.dtype, geometry.kv_dtype)
 
 

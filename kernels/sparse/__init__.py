@@ -1,0 +1,1 @@
+"""Attention to listed tokens: its plan, which the prefill kernel and the merge then follow."""
