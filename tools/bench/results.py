@@ -12,10 +12,10 @@ from stepgraph.tools.measure.timing import Timing
 
 DECODE_COLUMNS = "ours", "chained", "append", "wide", "plan"
 ATTENTION_COLUMNS = "attention", "attention-append"  # `Attention` on a decode case
-SERVE_COLUMNS = "ours", "invariant", "plan"
-OUR_COLUMNS = *DECODE_COLUMNS, *ATTENTION_COLUMNS, "invariant"
+SERVE_COLUMNS = "ours", "unshared", "invariant", "plan"
+OUR_COLUMNS = *DECODE_COLUMNS, *ATTENTION_COLUMNS, "unshared", "invariant"
 PAGED_PEERS = "vllm-fa3", "fi-fa2", "fi-balanced", "fi-xqa"
-SERVE_PEERS = "vllm-fa3", "fi-fa2", "fi-fa3", "fi-balanced"
+SERVE_PEERS = "vllm-fa3", "fi-fa2", "fi-fa3", "fi-balanced", "fi-cascade", "flashmla", "fi-mla"
 CONTIGUOUS_PEERS = "fa3", "cudnn"  # given a contiguous copy of the KV cache, which favours them
 
 FORMAT, VERSION = "stepgraph-bench", 1
@@ -99,8 +99,8 @@ class Measurement:
 
 
 def _saved_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Only a serving step has `queries`."""
-    return {key: value for key, value in fields if key != "queries" or value}
+    """Only some serving steps have these."""
+    return {key: x for key, x in fields if x or key not in ("queries", "shared", "latent", "top")}
 
 
 @dataclass

@@ -4,10 +4,12 @@ import fnmatch
 import random
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
-from stepgraph.runtime.arrays.dtypes import get_dtype
+from stepgraph.kernels.attention.kv_cache import head_bytes
+from stepgraph.runtime.arrays.dtypes import DS_MLA, get_dtype
+from stepgraph.runtime.cuda.memory import ceil_div
 
 Runs = tuple[tuple[int, int], ...]  # (how many rows, tokens in each)
 
@@ -35,6 +37,10 @@ class Case:
     base: str | None = None  # the case that this one changes an option of
     bar: float | None = None  # its budget as a multiple of `base`, which only the JSON file shows
     queries: tuple[int, ...] | None = None  # in a serving step, a row's new tokens, for each run
+    # Each run of so many rows begins with the same pages: (rows, tokens), the largest run first.
+    shared: Runs | None = None
+    latent: int | None = None  # the values are this many of the keys' columns
+    top: int | None = None  # each query sees this many random keys, of an "fp8_ds_mla" cache
 
     @property
     def lengths(self) -> list[int]:
@@ -54,20 +60,39 @@ class Case:
         return max(tokens for _, tokens in self.runs)
 
     @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    @property
     def token_bytes(self) -> int:
         """Of one token's keys and values, in one layer."""
-        return 2 * self.kv_heads * self.head_dim * get_dtype(self.kv_dtype or self.dtype).itemsize
+        stored = DS_MLA if self.top else get_dtype(self.kv_dtype or self.dtype)
+        return self.kv_heads * head_bytes(
+            stored, self.head_dim, 0 if self.latent else self.head_dim
+        )
+
+    @property
+    def repeated_tokens(self) -> int:
+        """Those that a row has in common with an earlier one."""
+        levels = pairwise([(0, 0), *(self.shared or ())])
+        return sum(
+            (self.batch - ceil_div(self.batch, rows)) * (end - begin)
+            for (_, begin), (rows, end) in levels
+        )
 
     @property
     def bytes(self) -> int:
         """What one call has to read of the cache."""
+        if self.top:
+            return self.token_bytes * self.top * sum(self.query_counts)
         window = self.window or self.longest
         rows = zip(self.lengths, self.query_counts, strict=True)
-        return self.token_bytes * sum(min(tokens, window + new - 1) for tokens, new in rows)
+        seen = sum(min(tokens, window + new - 1) for tokens, new in rows)
+        return self.token_bytes * (seen - self.repeated_tokens)
 
     @property
     def query_bytes(self) -> int:
-        """Of `q`, and so of `out`."""
+        """Of `q`, and about so many of `out`."""
         elements = sum(self.query_counts) * self.query_heads * self.head_dim
         return elements * get_dtype(self.dtype).itemsize
 
@@ -77,6 +102,7 @@ class Case:
             "query_heads": self.query_heads,
             "kv_heads": self.kv_heads,
             "head_dim": self.head_dim,
+            "value_dim": self.value_dim,
             "page_size": self.page_size,
             "dtype": self.dtype,
             "kv_dtype": self.kv_dtype,
@@ -100,7 +126,9 @@ class Case:
         """The same heads and options over a cache small enough for the CPU."""
         runs = tuple((min(rows, 2), max(tokens // 256, 24)) for rows, tokens in self.runs)
         queries = self.queries and tuple(min(new, 20) for new in self.queries)
-        return replace(self, runs=runs, queries=queries, window=self.window and min(self.window, 8))
+        shared = self.shared and ((2, self.page_size),)
+        window, top = self.window and min(self.window, 8), self.top and 16
+        return replace(self, runs=runs, queries=queries, shared=shared, window=window, top=top)
 
 
 def runs_of(lengths: Iterable[int]) -> Runs:
@@ -168,6 +196,11 @@ def _step(name: str, *kinds: tuple[int, int, int], **shape: Any) -> Case:
     return Case(name, tuple(run for _, run in runs), queries=tuple(new for new, _ in runs), **shape)
 
 
+def _latent(name: str, heads: int, *kinds: tuple[int, int, int], top: int | None = None) -> Case:
+    shape = {"query_heads": heads, "kv_heads": 1, "head_dim": 576, "latent": 512, "page_size": 64}
+    return _step(name, *kinds, **shape, top=top)
+
+
 SERVING = (
     _step("mix-chat", (63, 1, 2000), (1, 512, 512)),
     _step("mix-long", (32, 1, 8192), (1, 1024, 9216)),
@@ -185,6 +218,19 @@ SERVING = (
     _step("prompts-b16", (16, 512, 512)),
     _step("prompt-fp8", (1, 4096, 8192), kv_dtype=FP8),
     _step("prompt-d256", (1, 8192, 8192), query_heads=16, head_dim=256, window=1024),
+    _step("prefix-8k-b64", (64, 1, 8448), shared=((64, 8192),)),
+    _step("prefix-2k-b256", (256, 1, 2248), shared=((256, 2048),)),
+    _step("prefix-16x8", (128, 1, 4608), shared=((8, 4096),)),
+    _step("prefix-nested", (128, 1, 3328), shared=((128, 2048), (8, 3072))),
+    _step("d512-b16-8k", (16, 1, 8192), kv_heads=4, head_dim=512),
+    _latent("mla16-b1-32k", 16, (1, 1, 32768)),
+    _latent("mla16-b64-4k", 16, (64, 1, 4096)),
+    _latent("mla16-mix", 16, (2, 1, 16001), (6, 1, 6007), (24, 1, 1777), (40, 1, 613), (28, 1, 97)),
+    _latent("mla16-draft4", 16, (32, 4, 4096)),
+    _latent("mla128-b64-4k", 128, (64, 1, 4096)),
+    _latent("mla128-draft2", 128, (64, 2, 4096)),
+    _latent("sparse64-b8", 64, (8, 1, 32768), top=2048),
+    _latent("sparse128-b64", 128, (64, 2, 16384), top=2048),
 )
 
 

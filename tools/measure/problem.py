@@ -39,7 +39,7 @@ def layers_for(case: Case, device: Device) -> int:
 
 def cache_bytes(case: Case, layers: int) -> int:
     pages = sum(rows * ceil_div(tokens, case.page_size) for rows, tokens in case.runs)
-    return layers * pages * case.page_size * case.token_bytes
+    return layers * (pages * case.page_size - case.repeated_tokens) * case.token_bytes
 
 
 class Arena:
@@ -65,19 +65,26 @@ class Arena:
         return self._memory[:size]
 
 
-def _shuffled_table(page_counts: HostArray) -> HostArray:
+def _shuffled_table(case: Case, page_counts: HostArray) -> HostArray:
     """Unused entries are 0."""
-    used = np.arange(page_counts.max()) < page_counts[:, None]
-    table = np.zeros(used.shape, INT32)
-    table[used] = np.random.default_rng(0).permutation(int(page_counts.sum()))
-    return table
+    columns = np.arange(page_counts.max())
+    owners = np.repeat(np.arange(case.batch)[:, None], len(columns), axis=1)
+    for rows, tokens in reversed(case.shared or ()):
+        owners[:, : tokens // case.page_size] = np.arange(case.batch)[:, None] // rows * rows
+    own = (columns < page_counts[:, None]) & (owners == np.arange(case.batch)[:, None])
+    table = np.zeros(own.shape, INT32)
+    table[own] = np.random.default_rng(0).permutation(int(own.sum()))
+    return table[owners, columns]
 
 
 def _cache_views(case: Case, cache: sg.Array) -> tuple[list[sg.Array], list[sg.Array]]:
-    """Keys and values of `cache` [layer, 2, page, element]: for a call, and token-major."""
+    """Keys and values of `cache` [layer, 2 or 1, page, element]: for a call, and token-major."""
     size, heads, dim = case.page_size, case.kv_heads, case.head_dim
-    keys, values, outer = cache[:, 0], cache[:, 1], (cache.shape[0], cache.shape[2])
-    if case.layout == "token-major":
+    keys, values, outer = cache[:, 0], cache[:, -1], (cache.shape[0], cache.shape[2])
+    if case.latent:
+        keys = keys.reshape(*outer, size, heads, -1)
+        pair = [keys, keys[..., : case.latent]]
+    elif case.layout == "token-major":
         pair = [each.reshape(*outer, size, heads, dim) for each in (keys, values)]
     elif case.layout == "head-major":
         pair = [each.reshape(*outer, heads, size, dim) for each in (keys, values)]
@@ -108,11 +115,11 @@ class Problem:
         self.query_starts = np.cumsum([0, *case.query_counts], dtype=INT32)
         self.page_counts = -(-self.lengths // case.page_size)
 
-        pages = int(self.page_counts.sum())
+        pages = int(self.page_counts.sum()) - case.repeated_tokens // case.page_size
         size = cache_bytes(case, self.layers)
         self.memory = fill_normal((arena or Arena(place)).take(size).view(geometry.kv_dtype), 0)
-        self.table = _shuffled_table(self.page_counts)
-        cache = self.memory.reshape(self.layers, 2, pages, -1)
+        self.table = _shuffled_table(case, self.page_counts)
+        cache = self.memory.reshape(self.layers, 1 if case.latent else 2, pages, -1)
         (self.k_pages, self.v_pages), self._token_major = _cache_views(case, cache)
 
         def per_token(heads: int) -> sg.Array:
@@ -123,7 +130,9 @@ class Problem:
         self.q = fill_normal(per_token(case.query_heads), 1)
         self.new_k = fill_normal(per_token(case.kv_heads), 2, exact_in=geometry.kv_dtype)
         self.new_v = fill_normal(per_token(case.kv_heads), 3, exact_in=geometry.kv_dtype)
-        self.out = sg.empty((self.layers, *self.q.shape), geometry.dtype, place)
+        self.out = sg.empty(
+            (self.layers, *self.q.shape[:-1], case.value_dim), geometry.dtype, place
+        )
 
         self.options: dict[str, Any] = {"soft_cap": case.soft_cap}
         ramp = np.arange(1, case.query_heads + 1) / case.query_heads

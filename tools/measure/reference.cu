@@ -33,12 +33,13 @@ struct ReferenceArguments {
   int heads;
   int kv_heads;
   int dim;
+  int value_dim;
   int pages;
   int page_size;
   int columns;
 };
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 576;
 
 // A finite number of any binary format. With its fields moved to where float32 has them, only the
 // exponent's bias is off, which a power of two corrects.
@@ -104,18 +105,18 @@ __global__ void __launch_bounds__(Config::kThreads)
 #pragma unroll
     for (int n = 0; n < kMaxHeadDim / 32; ++n) {
       const int i = 32 * n + lane;
-      if (i < args.dim) own_sums[n] += weight * cached(args.values, args.new_v, key, i);
+      if (i < args.value_dim) own_sums[n] += weight * cached(args.values, args.new_v, key, i);
     }
   }
 
 #pragma unroll
   for (int n = 0; n < kMaxHeadDim / 32; ++n) {
-    if (32 * n + lane < args.dim) atomicAdd(&sums[32 * n + lane], own_sums[n]);
+    if (32 * n + lane < args.value_dim) atomicAdd(&sums[32 * n + lane], own_sums[n]);
   }
   if (lane == 0) atomicAdd(&total, own_total);
   __syncthreads();
-  float* const out = args.out + (1ll * layer * gridDim.x + blockIdx.x) * args.dim;
-  for (int i = threadIdx.x; i < args.dim; i += Config::kThreads) {
+  float* const out = args.out + (1ll * layer * gridDim.x + blockIdx.x) * args.value_dim;
+  for (int i = threadIdx.x; i < args.value_dim; i += Config::kThreads) {
     out[i] = total ? sums[i] / total : 0;
   }
 }

@@ -28,15 +28,15 @@ TOLERANCES = {BFLOAT16: 1e-2, FLOAT16: 2e-3, FLOAT32: 1e-5}
 
 
 def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
-    def array(operand: Any, dtype: DType, *shape: int) -> HostArray:
-        whole = args.layers, *shape, args.dim // operand.chunk, operand.chunk
+    def array(operand: Any, dtype: DType, *shape: int, dim: int = args.dim) -> HostArray:
+        whole = args.layers, *shape, dim // operand.chunk, operand.chunk
         return numpy_at(operand.data, whole, dtype, tuple(operand.strides))
 
-    def row_of(pages: Any, fresh: Any, layer: int, row: int) -> HostArray:
-        cache = array(pages, stored, args.pages, args.page_size, args.kv_heads)[layer]
+    def row_of(pages: Any, fresh: Any, layer: int, row: int, dim: int) -> HostArray:
+        cache = array(pages, stored, args.pages, args.page_size, args.kv_heads, dim=dim)[layer]
         columns, offsets = np.divmod(np.arange(lengths[row]), args.page_size)
         dense: HostArray = cache[table[row, columns], offsets].astype(np.float64)
-        dense = dense.reshape(-1, args.kv_heads, args.dim)
+        dense = dense.reshape(-1, args.kv_heads, dim)
         if fresh.data:
             new = array(fresh, given, args.rows, args.tokens, args.kv_heads)[layer, row, :, :, 0]
             dense[-args.tokens :] = new[max(args.tokens - len(dense), 0) :]
@@ -45,11 +45,11 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
     table = numpy_at(args.table, (args.rows, args.columns), INT32)
     lengths = numpy_at(args.lengths, (args.rows,), INT32).tolist()
     q = array(args.q, given, args.rows, args.tokens, args.heads)
-    out = numpy_at(args.out, (*q.shape[:4], args.dim), FLOAT32)
+    out = numpy_at(args.out, (*q.shape[:4], args.value_dim), FLOAT32)
     grouped = args.tokens, args.kv_heads, args.heads // args.kv_heads
     per_head = *grouped[1:], 1
     for layer, row in np.ndindex(args.layers, args.rows):
-        keys = row_of(args.keys, args.new_k, layer, row)
+        keys = row_of(args.keys, args.new_k, layer, row, args.dim)
         queries = q[layer, row].astype(np.float64).reshape(*grouped, args.dim)
         scores = queries @ keys.transpose(0, 2, 1) / np.sqrt(args.dim)
         positions = np.arange(lengths[row] - args.tokens, lengths[row])
@@ -62,7 +62,7 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
         total = weights.sum(-1, keepdims=True)
         if args.sinks:
             total += np.exp(numpy_at(args.sinks, per_head, FLOAT32).astype(np.float64))
-        sums = weights @ row_of(args.values, args.new_v, layer, row)
+        sums = weights @ row_of(args.values, args.new_v, layer, row, args.value_dim)
         out[layer, row] = np.where(total > 0, sums / total, 0).reshape(out.shape[2:])
 
 
@@ -108,7 +108,8 @@ def expected_output(
     """
     device, layers = q.place, len(keys)
     indices = [sg.asarray(np.ascontiguousarray(each, INT32), device) for each in (table, lengths)]
-    out = sg.empty((layers, *q.shape[1:]), FLOAT32, device)
+    value_dim = math.prod(values.shape[4:])
+    out = sg.empty((layers, *q.shape[1:-1], value_dim), FLOAT32, device)
     operands = {"q": q, "keys": keys, "values": values, "new_k": new_k, "new_v": new_v}
     args = bind(
         ReferenceArguments,
@@ -121,6 +122,7 @@ def expected_output(
         soft_cap=soft_cap or 0,
         window=min(window or _NO_WINDOW, _NO_WINDOW),
         columns=table.shape[1],
+        value_dim=value_dim,
     )
     args.rows, args.tokens, args.heads, args.dim = q.shape[1:]
     args.layers, args.pages, args.page_size, args.kv_heads = keys.shape[:4]

@@ -41,12 +41,16 @@ def test_a_run_is_checked_saved_and_shown_again(device, tmp_path):
     assert "--plot" in refusal("bench", "show", file, "--plot", tmp_path / "result.svg")
 
 
-@pytest.mark.parametrize("name", ["mix-fp8", "prompt-d256", "draft4-g8"])
+@pytest.mark.parametrize(
+    "name", ["mix-fp8", "prompt-d256", "draft4-g8", "prefix-16x8", "mla16-draft4", "sparse64-b8"]
+)
 def test_ours_and_the_peers_that_need_no_compiling_agree_with_the_reference(device, name):
     place = get_device(device)
     peers = [peer for peer in find_peers([], place, SERVING_PEERS) if not peer.variant]
     (result,) = serve.run_cases([STEPS[name].shrunk()], place, peers, 300)
-    assert [cell.failure for cell in result.cells.values()] == [None] * (4 + len(peers))
+    served = [peer.name for peer in peers if peer.serves(result.case)]
+    assert list(result.cells) == ["floor", *serve.columns_of(result.case), *served]
+    assert [cell.failure for cell in result.cells.values() if cell.failure] == []
 
 
 def test_a_prompt_is_shuffled_in_among_the_decodes():
@@ -61,6 +65,7 @@ def test_on_an_h100_the_floor_is_bytes_or_flops_and_l2_is_cold(monkeypatch):
     h100 = types.SimpleNamespace(is_gpu=True, properties=properties)
     monkeypatch.setattr(serving, "read_bandwidth", lambda device: 3.12e12)
     floors = {"mix-chat": 169, "mix-fp8": 174, "turns-b8": 374, "prompt-d256": 184}
+    floors |= {"prefix-8k-b64": 33, "mla16-b64-4k": 98, "mla128-draft2": 209, "sparse128-b64": 104}
     assert {name: round(serving.floor_us(STEPS[name], h100)) for name in floors} == floors
     for case in SERVING:
         assert layers_for(case, h100) * (case.bytes + case.query_bytes) >= 8 * properties.l2_bytes
@@ -119,6 +124,6 @@ def test_the_summary():
     ]
     assert render(Report("serve", {}, True, results)).splitlines()[-3:] == [
         "best peer / ours: 1.000 (geometric mean, 2 of 3 cases); least 0.500, in mix-fp8",
-        "the same, without FP8: 2.000 (geometric mean, 1 of 2 cases); least 2.000, in mix-chat",
+        "for 16-bit heads: 2.000 (geometric mean, 1 of 2 cases); least 2.000, in mix-chat",
         "invariant / ours: 1.100 (geometric mean, 2 of 3 cases)",
     ]

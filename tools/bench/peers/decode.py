@@ -44,9 +44,10 @@ class Tensors:
     def workspace(self) -> Any:
         return self.torch.zeros(_WORKSPACE_BYTES, dtype=self.torch.uint8, device=self.q.device)
 
-    def page_lists(self) -> tuple[Any, Any]:
+    def page_lists(self, rows: slice = np.s_[:], columns: slice = np.s_[0:]) -> tuple[Any, Any]:
         """The block table as FlashInfer's `indptr`, on the host, and `indices`, on the device."""
-        table, counts = self.problem.table, self.problem.page_counts
+        table = self.problem.table[rows, columns]
+        counts = np.minimum(self.problem.page_counts[rows] - columns.start, table.shape[1])
         pages = table[np.arange(table.shape[1]) < counts[:, None]]
         return self.integers([0, *counts.cumsum()]), self.integers(pages).to(self.q.device)
 
@@ -118,6 +119,9 @@ def _vllm_fa3(data: Tensors) -> Call:
     """Its queries must have the cache's type. Rounding them to FP8 is not timed."""
     fa3, case = importlib.import_module("vllm.vllm_flash_attn"), data.case
     q, starts = packed(data.q).to(data.kv_dtype), data.query_starts.to(data.q.device)
+    # A latent head goes in two parts: the columns that are also its values, and the rest.
+    q_v, q = q[..., : case.latent or 0], q[..., case.latent or 0 :]
+    caches = [(keys[..., case.latent or 0 :], values) for keys, values in data.caches]
     limits = {"max_seqlen_q": data.max_queries, "max_seqlen_k": case.longest}
     mask = {"causal": True, "window_size": (window_left(case), 0 if case.window else -1)}
     keywords = {"cu_seqlens_q": starts, **limits, **mask}
@@ -125,19 +129,22 @@ def _vllm_fa3(data: Tensors) -> Call:
         batch_size=case.batch,
         num_heads_q=case.query_heads,
         num_heads_kv=case.kv_heads,
-        headdim=case.head_dim,
+        headdim=q.shape[-1],
+        headdim_v=case.value_dim,
         cache_seqlens=data.lengths,
         qkv_dtype=q.dtype,
         page_size=case.page_size,
         **keywords,
     )
     keywords.update(seqused_k=data.lengths, block_table=data.table, fa_version=3)
+    if case.latent:
+        keywords.update(q_v=q_v, softmax_scale=case.head_dim**-0.5)
     if q.dtype != data.q.dtype:
         ones = data.torch.ones(case.batch, case.kv_heads, device=q.device)
         keywords.update(q_descale=ones, k_descale=ones, v_descale=ones)
 
     def attend(layer: int) -> Any:
-        fa3.flash_attn_varlen_func(q, *data.caches[layer], out=packed(data.out[layer]), **keywords)
+        fa3.flash_attn_varlen_func(q, *caches[layer], out=packed(data.out[layer]), **keywords)
         return data.out[layer]
 
     return attend
@@ -197,7 +204,12 @@ def _geometry(case: Case) -> object:
 PEERS = {
     peer.name: peer
     for peer in (
-        Peer("vllm-fa3", _vllm_fa3, ("vllm",)),
+        Peer(
+            "vllm-fa3",
+            _vllm_fa3,
+            ("vllm",),
+            takes=lambda case: not case.top and (bool(case.latent) or case.head_dim <= 256),
+        ),
         Peer("fi-fa2", _flashinfer_fa2, ("flashinfer",), variant=_geometry),
         Peer(
             "fi-balanced",

@@ -90,13 +90,16 @@ def capture(torch: Any, call: Call, layers: int) -> tuple[Any, list[Any]]:
     return graph, outs
 
 
-def _time_call(torch: Any, call: Call, problem: Problem, expected: HostArray) -> Cell:
+def _time_call(data: Tensors, call: Call, expected: HostArray) -> Cell:
+    torch, problem = data.torch, data.problem
     graph, outs = capture(torch, call, problem.layers)
     settle(graph.replay, problem.device)
     for out in outs:
         out.fill_(math.nan)
     timing = time_replays(graph.replay, problem.device, problem.layers)
-    # A serving step's peers all write to the problem's own `out`.
+    if problem.case.queries:
+        for own, out in zip(data.out, outs, strict=True):
+            own.copy_(out.view_as(own))  # for a peer that cannot write there itself
     result = problem.result() if problem.case.queries else torch.stack(outs).float().cpu().numpy()
     return Cell.checked(timing, worst_error(result, expected), TOLERANCE)
 
@@ -143,7 +146,7 @@ class PeerRunner:
                 continue
             try:
                 data = data or Tensors(problem)
-                cells[peer.name] = _time_call(data.torch, peer.build(data), problem, expected)
+                cells[peer.name] = _time_call(data, peer.build(data), expected)
             except Exception as error:  # another library may raise anything
                 cells[peer.name] = Cell.failed(error)
         return cells
@@ -151,7 +154,9 @@ class PeerRunner:
 
 def _call_once(peer: str, device: str, case: str) -> None:
     whole = Case(**json.loads(case))
-    small = replace(whole, runs=((2, 256),), queries=whole.queries and (64,))
+    small = replace(
+        whole, runs=((2, 256),), queries=whole.queries and (64,), shared=whole.shared and ((2, 64),)
+    )
     data = Tensors(Problem(small, device, layers=1))
     data.torch.cuda.set_device(data.q.device)
     (SERVING_PEERS if small.queries else PEERS)[peer].build(data)(0)

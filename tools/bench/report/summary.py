@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from stepgraph.kernels.attention.geometry import NARROW_DIM
 from stepgraph.tools.bench.results import (
     OUR_COLUMNS,
     PAGED_PEERS,
@@ -114,10 +115,15 @@ def summarise_serve(results: Sequence[CaseResult]) -> dict[str, Any]:
         least, name = min(named, default=(None, None))
         return geometric_mean(found) | {"least": least, "least_case": name}
 
+    shared = [each for each in results if each.case.shared]
+    latent = [each for each in results if each.case.latent and not each.case.top]
+    plain = [x for x in results if x.case.head_dim <= NARROW_DIM and not x.case.shared]
     return {
         "speedup": speedups(results),
-        "speedup_bf16": speedups([each for each in results if not each.case.kv_dtype]),
-        "invariant_over_default": geometric_mean([invariant_cost(each) for each in results]),
+        "speedup_bf16": speedups([each for each in plain if not each.case.kv_dtype]),
+        "speedup_shared": speedups(shared),
+        "speedup_latent": speedups(latent),
+        "invariant_over_default": geometric_mean([invariant_cost(each) for each in plain]),
         "failed": our_failures(results),
     }
 

@@ -27,7 +27,9 @@ _MEANS = {
 }
 _SERVE_MEANS = {
     "speedup": "best peer / ours",
-    "speedup_bf16": "the same, without FP8",
+    "speedup_bf16": "for 16-bit heads",
+    "speedup_shared": "for shared prefixes",
+    "speedup_latent": "for latent heads",
     "invariant_over_default": "invariant / ours",
 }
 

@@ -18,19 +18,30 @@ from stepgraph.tools.measure.cases import Case
 from stepgraph.tools.measure.problem import Arena
 from stepgraph.tools.measure.random_fill import RANDOM_FILL
 from stepgraph.tools.measure.reference import reference_template
-from stepgraph.tools.measure.serving import ServingProblem, floor_us
+from stepgraph.tools.measure.serving import ServingProblem, SparseProblem, floor_us, serving_problem
 
 
 def compile_ahead(cases: Sequence[Case], device: Device) -> None:
     dtypes = {(get_dtype(case.dtype), get_dtype(case.kv_dtype or case.dtype)) for case in cases}
     load([RANDOM_FILL, READ, *(reference_template(*pair) for pair in dtypes)], device)
-    compile_attention([*cases, *(replace(case, batch_invariant=True) for case in cases)], device)
+    paged = [case for case in cases if not case.top]
+    compile_attention([*paged, *(replace(case, batch_invariant=True) for case in paged)], device)
+
+
+def columns_of(case: Case) -> list[str]:
+    if case.top:
+        return ["ours"]
+    return [column for column in SERVE_COLUMNS if case.shared or column != "unshared"]
 
 
 def measure(problem: ServingProblem, column: str = "ours", **keywords: Any) -> Cell:
     """One checked time, of a new `Attention` that also takes `keywords`, in a new recording."""
     try:
-        with problem.serving_attention(batch_invariant=column == "invariant", **keywords) as made:
+        if isinstance(problem, SparseProblem):
+            with problem.record_sparse() as graph:
+                return time_graph(problem, graph, problem.expected())
+        modes = {"batch_invariant": column == "invariant", "share_prefixes": column != "unshared"}
+        with problem.serving_attention(**modes | keywords) as made:
             if column == "plan":
                 lengths = sg.asarray(problem.lengths, problem.device)
                 starts = sg.asarray(problem.query_starts, problem.device)
@@ -58,9 +69,9 @@ def run_cases(
             result = CaseResult(case, case.bytes, 0, False)
             try:
                 result.cells["floor"] = Cell(round(floor_us(case, device), 3))
-                finished.append(problem := ServingProblem(case, device, arena=arena))
+                finished.append(problem := serving_problem(case, device, arena=arena))
                 result.layers, result.cold = problem.layers, problem.cold
-                result.cells |= {column: measure(problem, column) for column in SERVE_COLUMNS}
+                result.cells |= {column: measure(problem, column) for column in columns_of(case)}
                 result.cells |= runner.measure(problem)
             except (MemoryError, RuntimeError, sg.CudaError) as error:  # a later case may work
                 result.cells.setdefault("ours", Cell.failed(error))
