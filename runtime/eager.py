@@ -28,7 +28,7 @@ from stepgraph.runtime.cuda import graph as cuda_graph
 from stepgraph.runtime.cuda.device import CPU, Device, gpu
 from stepgraph.runtime.cuda.driver import as_argument, check, cu
 from stepgraph.runtime.cuda.executable import ExecutableGraph
-from stepgraph.runtime.cuda.streams import is_capturing
+from stepgraph.runtime.cuda.streams import Timeline, is_capturing
 from stepgraph.runtime.jit.template import Template
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.lifetime import Footprint
@@ -146,6 +146,13 @@ class _Prepared:
         self.graph: ExecutableGraph | None = None
         self.patches: list[tuple[Any, Any]] = []
 
+    def enqueue(self, stream: int) -> None:
+        if self.graph is None:
+            for launch in self.launches:
+                launch.run(stream)
+        else:
+            self.graph.launch(stream, self.patches)
+
 
 class _Chain:
     """A graph of kernels in a row. Patching and launching it is quicker than launching them."""
@@ -171,6 +178,7 @@ class LaunchCache:
     def __init__(self, device: Device, owns: Sequence[Strided] = ()) -> None:
         self._device, self._as_graph = device, bool(owns) and device.is_gpu
         self._footprint = Footprint(device, [None, *owns])
+        self._timeline: Timeline | None = None  # of the last call
         self._chains: dict[tuple[Template, ...], _Chain] = {}
         self._prepared: dict[tuple[Any, ...], list[_Prepared]] = {}  # the last used first
         self._latest: dict[Any, _Prepared] = {}  # spares a repeated call the look at a shape
@@ -227,13 +235,10 @@ class LaunchCache:
             pointers.append(address_of(new))
         for words, word, index, distance in prepared.fields:
             words[word] = pointers[index] + distance
-        timeline = self._footprint.on(stream)
-        if (graph := prepared.graph) is None:
-            for launch in prepared.launches:
-                launch.run(stream)
-        else:
-            graph.launch(stream, prepared.patches)
-        if timeline.eager and (graph or not is_capturing(stream)):
+        if (timeline := self._timeline) is None or timeline.handle != stream or timeline.ended:
+            timeline = self._timeline = self._footprint.on(stream)
+        prepared.enqueue(stream)
+        if timeline.eager and (prepared.graph or not is_capturing(stream)):
             timeline.mark()
         return made
 

@@ -81,7 +81,7 @@ class Node:
     _recorded: RecordedNode = field(repr=False, compare=False)
 
 
-def _short_name(kernel: str) -> str:
+def short_name(kernel: str) -> str:
     """From "void ns::name<T>(int)", "name"."""
     text, changes = kernel, 1
     while changes:
@@ -126,7 +126,7 @@ def describe(recorded: Mapping[int, RecordedNode], edges: list[Dependency]) -> t
     for key in _in_order(incoming):
         node = recorded[key]
         kind, kernel, grid, block = _work(node)
-        name = "/".join((*node.scopes, _short_name(kernel or kind)))
+        name = "/".join((*node.scopes, short_name(kernel or kind)))
         seen[name] += 1
         name += f"#{seen[name]}" if seen[name] > 1 else ""
         inward = tuple(Edge(nodes[edge.source].name, edge.programmatic) for edge in incoming[key])

@@ -115,7 +115,7 @@ def kind_of(node: int) -> str:
     return name.removeprefix("CU_GRAPH_NODE_TYPE_").lower()
 
 
-def _demangled(symbol: bytes) -> str:
+def demangled(symbol: bytes) -> str:
     try:
         demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     except (OSError, AttributeError):
@@ -138,7 +138,7 @@ def kernel_of(node: int) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
         status, symbol = cu.cuKernelGetName(found.kern)
     grid = found.gridDimX, found.gridDimY, found.gridDimZ
     block = found.blockDimX, found.blockDimY, found.blockDimZ
-    return "kernel" if status else _demangled(symbol), grid, block
+    return "kernel" if status else demangled(symbol), grid, block
 
 
 def add_kernel(graph: Any, parameters: Any) -> int:
