@@ -29,13 +29,21 @@ from stepgraph.runtime.cuda.streams import Stream
 from stepgraph.runtime.jit.toolchain import CompileError
 
 if typing.TYPE_CHECKING:
+    from stepgraph.tools.profiling.follow.follower import Follower, follow
+    from stepgraph.tools.profiling.follow.result import LoopProfile
     from stepgraph.tools.profiling.profiler import profile
     from stepgraph.tools.profiling.result import Profile
 else:
 
     def __getattr__(name):
         """The profiler is imported on first use, to keep importing stepgraph quick."""
-        module = {"profile": "profiler", "Profile": "result"}.get(name)
+        module = {
+            "profile": "profiler",
+            "Profile": "result",
+            "follow": "follow.follower",
+            "Follower": "follow.follower",
+            "LoopProfile": "follow.result",
+        }.get(name)
         if module is None:
             raise AttributeError(f"module 'stepgraph' has no attribute {name!r}")
         return getattr(importlib.import_module(f"stepgraph.tools.profiling.{module}"), name)
@@ -56,9 +64,11 @@ __all__ = [
     "CudaError",
     "DecodeAttention",
     "Edge",
+    "Follower",
     "Graph",
     "Kernel",
     "Loop",
+    "LoopProfile",
     "Model",
     "Node",
     "OutOfPages",
@@ -77,6 +87,7 @@ __all__ = [
     "dense_attention",
     "dense_attention_backward",
     "empty",
+    "follow",
     "gpu_count",
     "merge_states",
     "named",

@@ -137,8 +137,9 @@ def test_there_is_no_import_cycle():
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         sources[name if name.startswith("stepgraph") else f"stepgraph.{name}"] = path.read_text()
     assert {"stepgraph", "stepgraph.runtime.launch"} < sources.keys()
-    # `sg.profile` and `sg.Profile` are fetched on first use, from a client of the public names.
-    lazy = [("stepgraph", f"stepgraph.tools.profiling{x}") for x in ("", ".profiler", ".result")]
+    # The profiler's names are fetched on first use, from a client of the public names.
+    modules = "", ".profiler", ".result", ".follow.follower", ".follow.result"
+    lazy = [("stepgraph", f"stepgraph.tools.profiling{each}") for each in modules]
     assert import_cycle(sources, exempt=lazy) == []
 
 

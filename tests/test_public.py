@@ -37,15 +37,20 @@ MADE_BY_STEPGRAPH = {
     "Array",
     "Batch",
     "Edge",
+    "Follower",
     "Graph",
     "Loop",
+    "LoopProfile",
     "Model",
     "Node",
     "Profile",
     "Request",
 }
-# Plain data that users reach through a Profile.
-PROFILE_PARTS = "NodeTime", "Part", "PlanShares", "Spread"
+# Plain data that users reach through a profile.
+PROFILE_PARTS = {
+    "Profile": ("NodeTime", "Part", "PlanShares", "Spread"),
+    "LoopProfile": ("Loss", "StepNode", "StepTime"),
+}
 
 
 def signature(function):
@@ -101,7 +106,7 @@ def describe_module(name):
             yield from describe_class(value, constructor=public not in MADE_BY_STEPGRAPH)
         else:
             yield public + signature(value)
-        for part in PROFILE_PARTS if public == "Profile" else ():
+        for part in PROFILE_PARTS.get(public, ()):
             yield from describe_class(getattr(inspect.getmodule(value), part), constructor=False)
 
 
@@ -292,7 +297,7 @@ def words_of(*pages):
 def test_the_manual_names_every_function_class_and_member(module):
     listed, mentioned = words_of(ROOT / "docs/public.md"), words_of(*ROOT.glob("docs/*.md"))
     lines = [re.match(r"( *)(?:class |static )?(\w+)", line).groups() for line in stored(module)]
-    top = {name for indent, name in lines if not indent} - set(PROFILE_PARTS)
+    top = {name for indent, name in lines if not indent} - set().union(*PROFILE_PARTS.values())
     assert top - listed == set()
     assert {name for indent, name in lines if indent and name[0] != "_"} - mentioned == set()
 

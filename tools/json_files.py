@@ -20,8 +20,14 @@ _hints = functools.cache(typing.get_type_hints)
 
 def load_stored(path: Path, kind: type[Content], name: str, version: int) -> Content:
     """The dataclass `kind` from a file of the format `name`. Unknown fields are left out."""
+    return from_stored(read_object(path, MAX_BULK_BYTES), path, kind, name, version)
+
+
+def from_stored(
+    content: dict[str, Any], path: Path, kind: type[Content], name: str, version: int
+) -> Content:
+    """As `load_stored`, of a file that has been read."""
     noun = name.replace("-", " ")
-    content = read_object(path, MAX_BULK_BYTES)
     if content.get("format") != name:
         raise ValueError(f"{path} is not a {noun} file")
     found = content.get("version")

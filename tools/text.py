@@ -20,6 +20,13 @@ def byte_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def flop_count(count: float) -> str:
+    for unit, size in (("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6), ("kFLOP", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count:.0f} FLOP"
+
+
 def columns(headings: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> str:
     """A table. `align` has "<" or ">" for each column."""
     lines = [headings, *([str(cell) for cell in row] for row in rows)]

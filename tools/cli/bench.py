@@ -328,6 +328,12 @@ def bench_profile(
     session.run_groups({"timeline": timeline, "spin": profiler.spin_error})
 
 
+@app.command("follow")
+def bench_follow(device: DeviceOption = None, json: JsonOption = None) -> None:
+    """Measure how much `stepgraph profile --steps` slows a loop."""
+    Session("follow", RunFlags(device, json)).run_groups({"follow": profiler.follow_slowdown})
+
+
 @app.command()
 def show(
     file: Annotated[Path, Argument(help="A file saved with --json.")],

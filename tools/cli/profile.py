@@ -18,12 +18,16 @@ from stepgraph.tools.cli.options import DeviceOption, check_output, choose_devic
 from stepgraph.tools.cli.shape_flags import with_shape_flags
 from stepgraph.tools.measure.synthetic_step import SyntheticStep
 from stepgraph.tools.profiling import profiler
+from stepgraph.tools.profiling.compare import comparison_table
+from stepgraph.tools.profiling.follow import table as loop_table
+from stepgraph.tools.profiling.follow.follower import MAX_STEPS
+from stepgraph.tools.profiling.follow.result import LoopProfile, load_either
 from stepgraph.tools.profiling.result import Profile
-from stepgraph.tools.profiling.script import profile_script
+from stepgraph.tools.profiling.script import follow_script, profile_script
 from stepgraph.tools.profiling.table import SLOWEST, render_table
 from stepgraph.tools.shape import Shape
 
-_Show = Callable[[Profile], None]
+_Result = Profile | LoopProfile
 
 
 def _synthetic_step(
@@ -51,14 +55,22 @@ def _check_outputs(outputs: dict[str, Path | None], inputs: dict[str, Path | Non
             raise ValueError(f"{option} would overwrite the file of {other}, {path}")
 
 
-def _output_writer(top: int, html: Path | None, json: Path | None, trace: Path | None) -> _Show:
+def _output_writer(
+    top: int, html: Path | None, json: Path | None, trace: Path | None, old: _Result | None
+) -> Callable[[_Result], None]:
     """Keeps to the present folder and terminal, which a script may change."""
     folder, terminal = Path.cwd(), sys.stdout
 
-    def show(found: Profile) -> None:
-        lines = [render_table(found, top)]
+    def show(found: _Result) -> None:
+        if isinstance(found, Profile):
+            lines = [render_table(found, top)]
+        else:
+            lines = [loop_table.render_table(found, top)]
+        if old is not None:
+            lines += ["", comparison_table(found, old, top)]
         errors = []
-        files = (json, found.save_json), (html, found.save_html), (trace, found.save_trace)
+        save_html = functools.partial(found.save_html, compare=old)
+        files = (json, found.save_json), (html, save_html), (trace, found.save_trace)
         for path, save in files:  # before the table, since printing fails on a closed pipe
             try:
                 if path is not None:
@@ -78,7 +90,7 @@ def profile(
     shape: Shape,
     script: Annotated[
         list[str] | None,
-        Argument(help="A script that records and replays a graph. Its arguments follow --."),
+        Argument(help="A script that uses stepgraph. Its arguments follow --."),
     ] = None,
     html: Annotated[Path | None, Option(help="Write the report here.")] = None,
     json: Annotated[Path | None, Option(help="Write the profile here.")] = None,
@@ -88,6 +100,16 @@ def profile(
     warm: Annotated[bool, Option("--warm", help="Do not flush L2 before each replay.")] = False,
     at_replay: Annotated[
         int | None, Option(min=1, help="Stop the script at this replay. Default: the first.")
+    ] = None,
+    steps: Annotated[
+        int | None, Option(min=1, max=MAX_STEPS, help="Follow this many of the script's own steps.")
+    ] = None,
+    skip: Annotated[int, Option(min=0, help="Of --steps: let this many pass first.")] = 0,
+    no_node_times: Annotated[
+        bool, Option("--no-node-times", help="Of --steps: leave CUPTI out, to disturb a GPU less.")
+    ] = False,
+    compare: Annotated[
+        Path | None, Option(help="Show which nodes changed since this saved profile.")
     ] = None,
     load: Annotated[Path | None, Option(help="Show a saved profile. Nothing runs.")] = None,
     device: DeviceOption = None,
@@ -106,7 +128,7 @@ def profile(
 ) -> None:
     """Show where a step's time goes: for a shape, a model's config.json or a script."""
     outputs = {"--html": html, "--json": json, "--trace": trace}
-    _check_outputs(outputs, {"--load": load, "--lengths": lengths})
+    _check_outputs(outputs, {"--load": load, "--compare": compare, "--lengths": lengths})
     if script and load:
         raise ValueError("give a script or --load, not both")
     sizes = batch, length, lengths, layers, window, device
@@ -122,10 +144,18 @@ def profile(
         raise ValueError("--column needs --lengths")
     if load and (replays or warm):
         raise ValueError("--load runs nothing: leave out --replays and --warm")
-    show = _output_writer(top, html, json, trace)
+    if steps and not script:
+        raise ValueError("--steps needs a script")
+    if steps and (replays or warm or at_replay):
+        raise ValueError("--steps replays nothing: leave out --replays, --warm and --at-replay")
+    if (skip or no_node_times) and not steps:
+        raise ValueError("--skip and --no-node-times need --steps")
+    show = _output_writer(top, html, json, trace, load_either(compare) if compare else None)
     run = functools.partial(profiler.profile, replays=replays, cold=not warm)
     if load:
-        show(Profile.load(load))
+        show(load_either(load))
+    elif script and steps:
+        follow_script(Path(script[0]), script[1:], steps, skip, not no_node_times, show)
     elif script:
         profile_script(Path(script[0]), script[1:], at_replay or 1, run, show)
     else:

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from cuda import pathfinder
@@ -12,7 +12,6 @@ from cuda import pathfinder
 from stepgraph.runtime.arrays.dtypes import HostArray
 from stepgraph.runtime.cuda.device import Device
 
-_BUFFER_BYTES = 8 << 20
 _KINDS = "CONCURRENT_KERNEL", "MEMCPY", "MEMCPY2", "MEMSET"
 _FORCED_FLUSH = 1
 # A node's id has its graph's or its instantiation's above this, and its place in the graph below.
@@ -36,22 +35,20 @@ def _import() -> Any:
     return cupti
 
 
-def _buffer_wanted() -> tuple[int, int]:
-    return _BUFFER_BYTES, 0  # no limit on the number of records
-
-
 def _ignore(*_: object) -> None:
     """A subscriber's callback. No domain is enabled, so it is never called."""
 
 
 class Tracer:
+    buffer_bytes = 8 << 20
+
     def __init__(self, cupti: Any) -> None:
         self._cupti = cupti
         self._kinds = [int(getattr(cupti.ActivityKind, name)) for name in _KINDS]
         self._spans: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
     def start(self) -> None:
-        self._cupti.activity_register_callbacks(_buffer_wanted, self._collect)
+        self._cupti.activity_register_callbacks(self._buffer_wanted, self._collect)
         for kind in self._kinds:
             self._cupti.activity_enable(kind)
 
@@ -61,6 +58,9 @@ class Tracer:
                 self._cupti.activity_disable(kind)
             self._cupti.activity_flush_all(_FORCED_FLUSH)
         self._spans.clear()  # CUPTI holds on to our callback
+
+    def _buffer_wanted(self) -> tuple[int, int]:
+        return self.buffer_bytes, 0  # no limit on the number of records
 
     def _collect(self, records: Sequence[Any]) -> None:
         for record in records:
@@ -94,22 +94,33 @@ class Tracer:
         return starts, ends
 
 
+AnyTracer = TypeVar("AnyTracer", bound=Tracer)
+
+
 @contextlib.contextmanager
-def tracing(device: Device) -> Iterator[Tracer]:
+def subscribed(make: Callable[[Any], AnyTracer]) -> Iterator[AnyTracer]:
     """Tracing stops afterwards, but CUPTI stays loaded: detaching it can crash the process."""
     cupti = _import()
-    with _one_at_a_time, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         try:
             # Fails if Nsight or torch.profiler has CUPTI, whose buffers we must not take over.
             subscriber = cupti.subscribe(_ignore, None)
         except (cupti.cuptiError, RuntimeError) as error:
             raise Unavailable(f"CUPTI is in use or cannot start ({error})") from None
         stack.callback(cupti.unsubscribe, subscriber)
-        tracer = Tracer(cupti)
+        tracer = make(cupti)
         try:
             stack.callback(tracer.stop)
             tracer.start()
-            stack.callback(device.synchronize)
             yield tracer
         except cupti.cuptiError as error:
             raise Unavailable(f"CUPTI failed ({error})") from None
+
+
+@contextlib.contextmanager
+def tracing(device: Device) -> Iterator[Tracer]:
+    with _one_at_a_time, subscribed(Tracer) as tracer:
+        try:
+            yield tracer
+        finally:
+            device.synchronize()

@@ -25,6 +25,8 @@ class NodeTime:
     bytes: int | None  # these three are known for our own kernels
     gb_per_s: float | None
     bandwidth_share: float | None
+    flops: int | None = None
+    compute_share: float | None = None  # its FLOP/s over the compute limit
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class ProfileData:
     plans: tuple[PlanShares, ...]
     notes: tuple[str, ...]
     environment: dict[str, Any]
+    peak_gflop_per_s: float | None = None  # None unless some node has arithmetic enough to need it
 
     def ranked(self) -> list[NodeTime]:
         """The nodes, slowest first."""

@@ -16,11 +16,11 @@ from stepgraph.runtime.cuda.driver import CudaError
 from stepgraph.runtime.cuda.streams import Event
 from stepgraph.runtime.launch import Cost, Launch
 from stepgraph.runtime.scalars import checked_integer
-from stepgraph.tools.measure.bandwidth import read_bandwidth
 from stepgraph.tools.measure.environment import environment
 from stepgraph.tools.profiling import clocks
 from stepgraph.tools.profiling.activity import Unavailable
 from stepgraph.tools.profiling.data import NodeTime, Spread
+from stepgraph.tools.profiling.limits import Limits, compute_limit, read_limit
 from stepgraph.tools.profiling.result import Part, PlanShares, Profile
 from stepgraph.tools.profiling.stage import Stage, checked_preserve
 from stepgraph.tools.profiling.timeline import Timeline, spread
@@ -81,9 +81,9 @@ def _time_nodes(
 
 
 def _node_times(
-    nodes: Sequence[Node], timeline: Timeline, traffic: Sequence[Cost | None], limit: float | None
+    nodes: Sequence[Node], timeline: Timeline, traffic: Sequence[Cost | None], limits: Limits
 ) -> Iterator[NodeTime]:
-    typical = timeline.typical
+    typical, (limit, peak) = timeline.typical, limits
     reading = timeline.reading([bool(moved and moved.streams) for moved in traffic])
     for index, (node, moved) in enumerate(zip(nodes, traffic, strict=True)):
         starts, ends = timeline.starts[:, index], timeline.ends[:, index]
@@ -92,6 +92,7 @@ def _node_times(
         times, gaps = spread(timeline.times[:, index]), timeline.gaps[:, index]
         reading_us = spread(reading[:, index]).median
         rate = moved.bytes / reading_us / 1e3 if moved and reading_us else None
+        arithmetic = moved.flops / reading_us / 1e3 if moved and reading_us else None
         yield NodeTime(
             name=node.name,
             kind=node.kind,
@@ -104,15 +105,9 @@ def _node_times(
             bytes=None if moved is None else int(moved.bytes),
             gb_per_s=rate,
             bandwidth_share=rate / limit if rate is not None and limit else None,
+            flops=None if moved is None else int(moved.flops),
+            compute_share=arithmetic / peak if arithmetic is not None and peak else None,
         )
-
-
-def _read_limit(device: Device, notes: list[str]) -> float | None:
-    try:
-        return read_bandwidth(device) / 1e9
-    except MemoryError as error:
-        notes.append(f"The read limit was not measured: {error}.")
-        return None
 
 
 def _remarks(
@@ -167,7 +162,7 @@ def profile(
         if not any(map(clocks.does_work, nodes)):
             raise ValueError("graph has no node that runs, so there is nothing to profile")
         device.synchronize()
-        limit = _read_limit(device, notes)
+        limit = read_limit(device, notes)
         stage = Stage(device, stream, len(nodes), cold=cold, before=before)
         with stage.preserving(arrays):
             step = _time_steps(graph, stage, replays)
@@ -176,12 +171,13 @@ def profile(
             method, timeline = _time_nodes(graph, nodes, stage, replays, notes)
             traffic = [each.cost() if each and each.cost else None for each in launches]
             plans = _plans(launches)
+        limits = Limits(limit, compute_limit(device, traffic, notes))
     if plans != earlier_plans:
         notes.append(
             "The rows' lengths changed between replays, so these figures mix different steps. "
             "List the arrays that a step advances in preserve, an argument of sg.profile."
         )
-    timed = tuple(_node_times(nodes, timeline, traffic, limit))
+    timed = tuple(_node_times(nodes, timeline, traffic, limits))
     notes += _remarks(nodes, timed, device, step)
     restored = f"the {len(arrays)} arrays in preserve were" if arrays else "no array was"
     notes.append(f"Profiling replayed the graph {stage.count:,} times, and {restored} put back.")
@@ -199,4 +195,5 @@ def profile(
         plans=plans,
         notes=tuple(notes),
         environment=environment(device),
+        peak_gflop_per_s=limits.peak_gflop_per_s,
     )

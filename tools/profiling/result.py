@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepgraph.tools.json_files import load_stored
+from stepgraph.runtime.files import MAX_BULK_BYTES, read_object
+from stepgraph.tools.json_files import from_stored
+from stepgraph.tools.profiling.compare import AnyProfile, comparison_section, comparison_table
 from stepgraph.tools.profiling.data import NodeTime, Part, PlanShares, ProfileData, Spread
 from stepgraph.tools.profiling.report import render_report
 from stepgraph.tools.profiling.summary import facts, lanes
@@ -23,15 +25,15 @@ VERSION = 1
 FilePath = str | os.PathLike[str]
 
 
-def _named(what: str, track: int, name: str) -> dict[str, Any]:
+def named_track(what: str, track: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "name": f"{what}_name", "pid": 1, "tid": track, "args": {"name": name}}
 
 
 def trace_of(profile: ProfileData) -> dict[str, Any]:
     """Perfetto drops slices that overlap on one track without nesting, so each lane is a track."""
-    events = [_named("process", 1, f"{profile.title} on {profile.device}")]
+    events = [named_track("process", 1, f"{profile.title} on {profile.device}")]
     for track, (label, nodes) in enumerate(lanes(profile), start=1):
-        events.append(_named("thread", track, label))
+        events.append(named_track("thread", track, label))
         for node in nodes:
             known = {key: x for key, x in dataclasses.asdict(node).items() if x is not None}
             span = {"ts": node.start_us, "dur": round(node.end_us - node.start_us, 3)}
@@ -47,9 +49,14 @@ class Profile(ProfileData):
     def __str__(self) -> str:
         return render_table(self)
 
-    def save_html(self, path: FilePath) -> None:
+    def save_html(self, path: FilePath, *, compare: AnyProfile | None = None) -> None:
         """Writes a report that needs no other file, no network and no script."""
-        Path(path).write_text(render_report(self), encoding="utf-8")
+        report = render_report(self, comparison_section(self, compare))
+        Path(path).write_text(report, encoding="utf-8")
+
+    def compare(self, old: AnyProfile) -> str:
+        """A table of the nodes that have changed since `old`."""
+        return comparison_table(self, old)
 
     def save_trace(self, path: FilePath) -> None:
         """Writes the timeline in the Trace Event format, which Perfetto opens."""
@@ -62,18 +69,24 @@ class Profile(ProfileData):
     @staticmethod
     def load(path: FilePath) -> "Profile":
         """Reads what `save_json` wrote. Fields that it does not know are left out."""
-        found = load_stored(Path(path), Profile, FORMAT, VERSION)
-        if min(_amounts(found)) < 0:
-            raise ValueError(f"{path} is damaged: it has a negative time, size or rate")
-        return found
+        return stored_profile(read_object(Path(path), MAX_BULK_BYTES), Path(path))
+
+
+def stored_profile(content: dict[str, Any], path: Path) -> Profile:
+    found = from_stored(content, path, Profile, FORMAT, VERSION)
+    if min(_amounts(found)) < 0:
+        raise ValueError(f"{path} is damaged: it has a negative time, size or rate")
+    return found
 
 
 def _amounts(profile: Profile) -> Iterator[float]:
     yield from (profile.replays, profile.timeline_us, profile.read_gb_per_s or 0)
+    yield profile.peak_gflop_per_s or 0
     for step in profile.host_us, profile.device_us:
         yield from (step.median, step.p99)
     for node in profile.nodes:
         yield from (node.start_us, node.end_us, node.time_us, node.p99_us)
         yield from (node.bytes or 0, node.gb_per_s or 0, node.bandwidth_share or 0)
+        yield from (node.flops or 0, node.compute_share or 0)
     for plan in profile.plans:
         yield from (part.end - part.begin for group in plan.groups for part in group)

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from stepgraph.tools.profiling.data import NodeTime, PlanShares, ProfileData, Spread
-from stepgraph.tools.text import byte_size
+from stepgraph.tools.profiling.limits import Limits
+from stepgraph.tools.text import byte_size, flop_count
 
 _METHODS = {"cupti": "CUPTI", "events": "events between the nodes", "cpu": "the host's clock"}
 
@@ -41,6 +42,13 @@ def totals(profile: ProfileData) -> list[Total]:
         time_us = sum(node.time_us for node in nodes)
         found.append(Total(label, len(nodes), time_us, sum(known) if known else None, rate))
     return sorted(found, key=lambda total: -total.time_us)
+
+
+def compute_share(profile: ProfileData, label: str) -> float | None:
+    """Of all the nodes of one kernel."""
+    own = (node for node in profile.nodes if label_of(node) == label)
+    known = [(x.flops, x.compute_share) for x in own if x.flops and x.compute_share]
+    return ratio(sum(flops for flops, _ in known), sum(flops / share for flops, share in known))
 
 
 def lanes(profile: ProfileData) -> list[tuple[str, list[NodeTime]]]:
@@ -86,14 +94,16 @@ def facts(profile: ProfileData) -> dict[str, str]:
         "Timeline": timeline,
         "Cache": cache,
     }
-    if profile.read_gb_per_s:
-        found["Read limit"] = f"{profile.read_gb_per_s:,.1f} GB/s, measured on this device"
+    limits = Limits(profile.read_gb_per_s, profile.peak_gflop_per_s)
+    found |= limits.facts()
     moved = sum(node.bytes or 0 for node in profile.nodes)
     if moved and profile.read_gb_per_s and profile.device_us.median:
-        floor = moved / profile.read_gb_per_s / 1e3
+        floor = sum(limits.floor_us(x.bytes or 0, x.flops or 0) or 0 for x in profile.nodes)
+        flops = sum(node.flops or 0 for node in profile.nodes) if profile.peak_gflop_per_s else 0
+        arithmetic = f", and their {flop_count(flops)}" if flops else ""
         found["Floor"] = (
-            f"{floor:,.1f} us for the {byte_size(moved)} that stepgraph's kernels move: "
-            f"{floor / profile.device_us.median:.0%} of the step"
+            f"{floor:,.1f} us for the {byte_size(moved)} that stepgraph's kernels move"
+            f"{arithmetic}: {floor / profile.device_us.median:.0%} of the step"
         )
     return found
 

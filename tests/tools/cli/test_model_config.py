@@ -109,7 +109,7 @@ def test_they_are_the_shapes_of_transformers_projections(tmp_path, family, torch
 
 
 def test_unlike_layers_are_profiled_in_their_order(device, tmp_path, monkeypatch):
-    monkeypatch.setattr("stepgraph.tools.profiling.profiler.read_bandwidth", lambda device: 1e11)
+    monkeypatch.setattr("stepgraph.tools.profiling.limits.read_bandwidth", lambda device: 1e11)
     read(tmp_path, MIXED)
     sizes = "--batch", 1, "--length", 48, "--layers", 4, "--replays", 1, "--device", device
     output("profile", "--config", tmp_path, *sizes, "--json", tmp_path / "p.json")

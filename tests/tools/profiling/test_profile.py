@@ -12,7 +12,7 @@ from stepgraph.runtime.cuda.driver import check, cu
 from stepgraph.runtime.queue import Queue
 from stepgraph.tools.measure.spin import spin_launch
 from stepgraph.tools.measure.timing import enqueue
-from stepgraph.tools.profiling import profiler, stage
+from stepgraph.tools.profiling import limits, stage
 
 from support.user_kernels import add, floats, has_programmatic_edges, values
 
@@ -22,7 +22,7 @@ TOKEN_BYTES, QUERY_BYTES, STATE_BYTES = 2 * 8 * 128 * 2, 32 * 128 * 2, 32 * 130 
 
 @pytest.fixture(autouse=True)
 def known_limit(monkeypatch):
-    monkeypatch.setattr(profiler, "read_bandwidth", lambda device: LIMIT * 1e9)
+    monkeypatch.setattr(limits, "read_bandwidth", lambda device: LIMIT * 1e9)
 
 
 ON_GPU = [pytest.param(each, marks=pytest.mark.gpu) for each in ("cupti", "events")]
@@ -202,7 +202,7 @@ def test_a_full_device_is_profiled_without_its_read_limit(monkeypatch):
     def fail(device):
         raise MemoryError("could not allocate")
 
-    monkeypatch.setattr(profiler, "read_bandwidth", fail)
+    monkeypatch.setattr(limits, "read_bandwidth", fail)
     with sg.record("cpu") as graph:
         floats(0, "cpu").fill(1)
     found = sg.profile(graph)

@@ -13,7 +13,7 @@ import stepgraph as sg
 from stepgraph.runtime.jit.compiler import compile_source
 from stepgraph.tools.cli.main import main
 from stepgraph.tools.measure.spin import SPIN
-from stepgraph.tools.profiling import profiler
+from stepgraph.tools.profiling import limits
 
 from support.commands import command, output, python, refusal
 
@@ -60,7 +60,7 @@ for _ in range(2):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(profiler, "read_bandwidth", lambda device: 1e11)
+    monkeypatch.setattr(limits, "read_bandwidth", lambda device: 1e11)
 
 
 def profiled(tmp_path, *arguments):

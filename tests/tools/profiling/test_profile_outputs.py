@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import pickle
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -15,9 +14,9 @@ from stepgraph.tools.profiling.summary import idle_us, totals
 from stepgraph.tools.profiling.timeline import make_timeline, spread
 
 from support.commands import output, refusal
+from support.pages import MARKUP, Page
 
 NAN = float("nan")
-MARKUP = '<img src=x onerror="alert(1)"></td>&amp; $title [red]\''
 
 
 def timeline_of(*spans, after=None):
@@ -129,10 +128,11 @@ def test_json_keeps_its_names_and_loads_back(profile, tmp_path):
     content = json.loads((tmp_path / "p.json").read_text())
     assert " ".join(content) == (
         "format version title device method cold replays host_us device_us timeline_us "
-        "read_gb_per_s nodes plans notes environment"
+        "read_gb_per_s nodes plans notes environment peak_gflop_per_s"
     )
     assert " ".join(content["nodes"][0]) == (
-        "name kind kernel start_us end_us time_us p99_us gap_us bytes gb_per_s bandwidth_share"
+        "name kind kernel start_us end_us time_us p99_us gap_us bytes gb_per_s bandwidth_share "
+        "flops compute_share"
     )
     assert content["plans"][0]["groups"][0] == [{"row": 0, "begin": 0, "end": 64}]
     (tmp_path / "p.json").write_text(json.dumps(content | {"added_later": 1}))
@@ -168,19 +168,6 @@ def test_trace_puts_overlapping_nodes_on_tracks_of_their_own(profile, tmp_path):
         assert one["tid"] != other["tid"] or one["ts"] + one["dur"] <= other["ts"]
     named = {each["tid"] for each in events if each["name"] == "thread_name"}
     assert named == {each["tid"] for each in slices}
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.texts.append(data)
 
 
 def test_report_stands_alone_and_names_stay_text(profile, tmp_path):
