@@ -81,6 +81,7 @@ class Node:
     _recorded: RecordedNode = field(repr=False, compare=False)
 
 
+@functools.lru_cache(maxsize=4096)
 def short_name(kernel: str) -> str:
     """From "void ns::name<T>(int)", "name"."""
     text, changes = kernel, 1
