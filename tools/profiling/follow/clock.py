@@ -47,7 +47,7 @@ class Clock:
     unavailable: str | None = None  # why there are no activities
 
     def __init__(self) -> None:
-        self.ran: list[Activity] = []
+        self.ran: list[tuple[int, int, str]] = []  # start and end in nanoseconds, and the kernel
         self._marks: list[float] = []
         self._firsts: list[int] = []  # in `ran`, of each step
 
@@ -73,7 +73,8 @@ class Clock:
     def activities(self) -> list[list[Activity]] | None:
         """Of each step, by start. A GPU's are counted from the step's start."""
         bounds = zip(self._firsts, [*self._firsts[1:], None], strict=False)
-        return [self.ran[first:stop] for first, stop in bounds]
+        ran = [Activity(start / 1e3, end / 1e3, short_name(name)) for start, end, name in self.ran]
+        return [ran[first:stop] for first, stop in bounds]
 
 
 class _Activities(Tracer):

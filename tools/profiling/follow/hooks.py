@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from stepgraph.graphs.capture.cpu_recording import CpuRecording
 from stepgraph.graphs.capture.cuda_recording import CudaRecording
@@ -26,9 +27,10 @@ from stepgraph.runtime.jit.template import Template
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.lifetime import Fence
 from stepgraph.runtime.queue import Queue
-from stepgraph.tools.profiling.follow.clock import Activity, now
+from stepgraph.tools.profiling.follow.clock import now
 from stepgraph.tools.profiling.follow.journal import Journal, Kind, Pause
 from stepgraph.tools.profiling.follow.snapshots import SNAPSHOT
+from stepgraph.tools.profiling.follow.threads import ThreadState, program_line, timed
 from stepgraph.tools.profiling.follow.work import Catalogue, Work, WorkNode
 
 Function = Callable[..., Any]
@@ -40,24 +42,6 @@ _WAITS = (
     *((owner, "synchronize") for owner in (Device, Stream, Event)),
 )
 _TENSOR_WAITS = "item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"
-_NOT_THE_PROGRAM = "stepgraph", "torch", "contextlib", "concurrent", "threading"
-
-
-def _place() -> str:
-    """The program's line that this thread is running."""
-    frame: Any = sys._getframe(2)
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_PROGRAM:
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return ""
-
-
-class _Thread(threading.local):
-    inside = False  # a hooked call, of which the calls that it makes are a part
-    running = False  # a piece of work on the CPU device
-    captured: Work | None = None  # our launches in PyTorch's open capture
-    capture_start: float | None = None
 
 
 class Hooks:
@@ -65,7 +49,7 @@ class Hooks:
 
     def __init__(self, journal: Journal) -> None:
         self._journal, self._catalogue = journal, Catalogue()
-        self._thread, self._undo = _Thread(), ExitStack()
+        self._thread, self._undo = ThreadState(), ExitStack()
         self._torch_graphs: weakref.WeakKeyDictionary[Any, Work] = weakref.WeakKeyDictionary()
         self._cached_calls: weakref.WeakKeyDictionary[Any, Work] = weakref.WeakKeyDictionary()
         self._updates: dict[object, Work] = {}  # by plan
@@ -78,8 +62,7 @@ class Hooks:
         self._replace(Queue, "submit", self._submit)
         self._replace(Queue, "call", self._call_library)
         self._replace(_Prepared, "enqueue", self._enqueue_cached)
-        self._replace(Launch, "run", self._launch, nested=True)
-        self._replace(RecordedNode, "run_on_cpu", self._run_node, nested=True)
+        self._hook_nodes()
         self._replace(Template, "compile", self._compile)
         self._replace(WhileGraph, "__init__", functools.partial(self._pause, "recording"))
         for recording in CudaRecording, CpuRecording:
@@ -91,20 +74,39 @@ class Hooks:
     def detach(self) -> None:
         self._undo.close()
 
-    def _replace(self, owner: Any, name: str, hook: Function, *, nested: bool = False) -> None:
+    def _replace(self, owner: Any, name: str, hook: Function) -> None:
         original, thread, journal = getattr(owner, name), self._thread, self._journal
 
         @functools.wraps(original)
         def hooked(*args: Any, **keywords: Any) -> Any:
-            if not journal.open or (thread.inside and not nested):
+            if not journal.open or thread.inside:
                 return original(*args, **keywords)
             return hook(original, *args, **keywords)
 
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, original)
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, hooked)
+        self._undo.enter_context(patch.object(owner, name, hooked))
+
+    def _hook_nodes(self) -> None:
+        """These two run for each node of a CPU graph, so they are written out."""
+        run, run_node, thread = Launch.run, RecordedNode.run_on_cpu, self._thread
+
+        def launch_hook(launch: Launch, stream: int) -> None:
+            if thread.ran is not None:
+                timed(thread, launch.template.name, run, launch, stream)
+            elif thread.inside or launch.writes_plan is None:
+                run(launch, stream)
+            else:
+                self._update(launch, stream)
+
+        def node_hook(node: RecordedNode) -> None:
+            if thread.ran is None or not node.enabled:
+                run_node(node)
+            elif (launch := node.launch) is not None:
+                timed(thread, launch.template.name, run, launch, 0)
+            else:
+                timed(thread, "call", run_node, node)
+
+        self._undo.enter_context(patch.object(Launch, "run", launch_hook))
+        self._undo.enter_context(patch.object(RecordedNode, "run_on_cpu", node_hook))
 
     def _find_torch(self) -> None:
         """The program may import it at any time. A capture's end is soon enough to hook."""
@@ -139,13 +141,14 @@ class Hooks:
             thread.inside = True
             if (begun := self._journal.begin(kind, work, device, stream, arrived)) is None:
                 return enqueue()
-            thread.running = not device.is_gpu and begun[1].start >= 0
+            if not device.is_gpu and begun[1].start >= 0 and self._journal.clock:
+                thread.ran = self._journal.clock.ran
             result = enqueue()
-            thread.running = False
+            thread.ran = None
             self._journal.end(*begun, *run)
             return result
         finally:
-            thread.inside = thread.running = False
+            thread.inside, thread.ran = False, None
 
     def _replay(
         self, launch: Function, recording: Recording, values: Any, stream: int, start: Any = None
@@ -180,7 +183,7 @@ class Hooks:
         if queue.capturing or queue.device.is_gpu:
             call(queue, *args)
             return
-        enqueue = functools.partial(self._run_on_cpu, "call", call, queue, *args)
+        enqueue = functools.partial(timed, self._thread, "call", call, queue, *args)
         work = Work([WorkNode("call", "call", None)])
         self._follow(Kind.OTHER, work, queue.device, queue.stream, enqueue, now())
 
@@ -196,32 +199,12 @@ class Hooks:
             self._cached_calls[prepared] = work
         self._follow(_kind_of(work), work, device, stream, call, arrived)
 
-    def _launch(self, run: Function, launch: Launch, stream: int) -> None:
+    def _update(self, launch: Launch, stream: int) -> None:
         """Only an update launches a plan with no queue."""
-        thread, name = self._thread, launch.template.name
-        if thread.running:
-            self._run_on_cpu(name, run, launch, stream)
-        elif thread.inside or (plan := launch.writes_plan) is None:
-            run(launch, stream)
-        else:
-            arrived, enqueue = now(), functools.partial(self._launch, run, launch, stream)
-            if (work := self._updates.get(plan)) is None:
-                work = self._updates[plan] = self._catalogue.add_call(Work(), [launch])
-            self._follow(Kind.UPDATE, work, launch.device, stream, enqueue, arrived)
-
-    def _run_node(self, run: Function, node: RecordedNode) -> None:
-        if node.enabled and node.launch is None:
-            self._run_on_cpu("call", run, node)
-        else:
-            run(node)
-
-    def _run_on_cpu(self, kernel: str, run: Function, *args: Any) -> None:
-        thread, clock, start = self._thread, self._journal.clock, now()
-        running, thread.running = thread.running, False  # what a function launches is part of it
-        run(*args)
-        thread.running = running
-        if running and clock is not None:
-            clock.ran.append(Activity(start, now(), short_name(kernel)))
+        arrived, enqueue = now(), functools.partial(launch.run, stream)
+        if (work := self._updates.get(launch.writes_plan)) is None:
+            work = self._updates[launch.writes_plan] = self._catalogue.add_call(Work(), [launch])
+        self._follow(Kind.UPDATE, work, launch.device, stream, enqueue, arrived)
 
     def _unseen(self, function: Function, *args: Any, **keywords: Any) -> Any:
         try:
@@ -233,7 +216,7 @@ class Hooks:
     def _pause(self, kind: str, function: Function, *args: Any, **keywords: Any) -> Any:
         start = now()
         result = self._unseen(function, *args, **keywords)
-        self._journal.pause(Pause(kind, start, now(), _place()))
+        self._journal.pause(Pause(kind, start, now(), program_line()))
         return result
 
     def _compile(self, build: Function, template: Template, architecture: str) -> Any:
@@ -259,7 +242,7 @@ class Hooks:
 
     @contextmanager
     def _record(self, capturing: Function, recording: Recording) -> Iterator[None]:
-        start, place = now(), _place()
+        start, place = now(), program_line()
         try:
             self._thread.inside = True
             with capturing(recording):
@@ -284,7 +267,7 @@ class Hooks:
         thread.captured = thread.capture_start = None
         end(graph)
         self._torch_graphs[graph] = work
-        self._journal.pause(Pause("recording", start, now(), _place()))
+        self._journal.pause(Pause("recording", start, now(), program_line()))
 
     def _replay_torch(self, replay: Function, graph: Any) -> None:
         """One that holds nothing of ours is followed only as a part of a step."""
