@@ -81,7 +81,8 @@ class Node:
     _recorded: RecordedNode = field(repr=False, compare=False)
 
 
-def _short_name(kernel: str) -> str:
+@functools.lru_cache(maxsize=4096)
+def short_name(kernel: str) -> str:
     """From "void ns::name<T>(int)", "name"."""
     text, changes = kernel, 1
     while changes:
@@ -127,7 +128,7 @@ def describe(recorded: Mapping[int, RecordedNode], edges: list[Dependency]) -> t
         node = recorded[key]
         kind, kernel, grid, block = _work(node)
         given = node.launch.name if node.launch else None
-        name = "/".join((*node.scopes, given or _short_name(kernel or kind)))
+        name = "/".join((*node.scopes, given or short_name(kernel or kind)))
         seen[name] += 1
         name += f"#{seen[name]}" if seen[name] > 1 else ""
         inward = tuple(Edge(nodes[edge.source].name, edge.programmatic) for edge in incoming[key])
