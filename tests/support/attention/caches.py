@@ -9,6 +9,8 @@ LAYOUTS = ("token_major", "head_major", "joint", "side_by_side", "unaligned", "c
 
 def arrange(k, v, layout):
     """The dense buffers in which `layout` keeps token-major pages. Padding is NaN."""
+    if v is None:
+        return arrange(k, k, layout)[:1]
     pages, size, heads, dim = k.shape
 
     def padded(x, before, width):
@@ -52,6 +54,8 @@ class Cache:
                 self.k, self.v = first[:, :, :, 1:], last[:, :, :, 1:]
             case _:
                 self.k, self.v = first, last
+        if v is None:  # latent values
+            self.v = None
 
     def assert_holds(self, k, v):
         """Every byte, padding included, is what these token-major pages would give."""

@@ -7,6 +7,7 @@ import stepgraph as sg
 
 from support.arrays import host, nans, overwrite, put
 from support.attention.caches import Cache
+from support.attention.variants import DS_MLA
 
 
 class Layer:
@@ -44,7 +45,8 @@ class Layer:
         return arrays | {"out": self.out, "lse": self.lse} | self.options
 
     def _function_arguments(self):
-        return self.arguments() | self.step | {"window": self.problem.window}
+        own = {"kv_dtype": DS_MLA} if self.problem.variant.kv_dtype == DS_MLA else {}
+        return self.arguments() | self.step | own | {"window": self.problem.window}
 
     def decode(self, **changes):
         return sg.decode(**self._function_arguments() | changes)

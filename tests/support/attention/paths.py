@@ -159,11 +159,11 @@ class Runner(Layer):
         """A row's pages are gathered on the host, and their gradients are summed there."""
         p = self.problem
         options = self.options | {"causal": p.causal, "window": p.window}
-        sums, d_sinks = [np.zeros(x.shape, np.float32) for x in (p.k_pages, p.v_pages)], []
+        sums, d_sinks = [np.zeros(x.shape, np.float32) for x in p.caches.values()], []
         for row, length in enumerate(p.lengths):
             pages, offsets = p.locate(row, range(length))
             slots, tokens = (pages.clip(0, len(p.k_pages) - 1), offsets), np.s_[None, p.tokens(row)]
-            k, v = (put(x[slots][None], self.device) for x in (p.k_pages, p.v_pages))
+            k, v, *_ = *(put(x[slots][None], self.device) for x in p.caches.values()), None
             q, results = self.q[tokens], {"out": self.out[tokens], "lse": self.lse[tokens]}
             sg.dense_attention(q, k, v, **results, **options)
             if self.targets:

@@ -11,11 +11,11 @@ import numpy as np
 import stepgraph as sg
 
 from support.arrays import DTYPES, FP8, assert_close, assert_lse_close, host, normal
-from support.attention import reference
+from support.attention import records, reference
 from support.attention.layers import Layer
-from support.attention.variants import STANDARD
+from support.attention.variants import DS_MLA, STANDARD
 
-DECODE_TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5, FP8: 1e-2}
+DECODE_TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5, FP8: 1e-2, DS_MLA: 1e-2}
 PREFILL_TOLERANCES = DECODE_TOLERANCES | {"float32": 1e-4}
 RAGGED = (1, 0, 15, 16, 17, 130, 700)
 # A prompt, no queries, a chunk, one token, nothing, too few keys, a chunk
@@ -43,6 +43,17 @@ def random_trees(seed, batch, tokens):
     return masks
 
 
+def packed_trees(seed, rows, width, spare=0):
+    """A line for each query of the packed `rows`. Those of a row too long for a tree are noise."""
+    lines = np.random.default_rng(seed).random((sum(n for n, _ in rows) + spare, width)) < 0.5
+    start = 0
+    for (count, _), tree in zip(rows, random_trees(seed, len(rows), width), strict=True):
+        if count <= width:
+            lines[start : start + count, :count] = tree[:count, :count]
+        start += count
+    return lines
+
+
 class Problem:
     """NumPy arrays, which a test may edit before it puts them on a device.
 
@@ -50,7 +61,8 @@ class Problem:
     end to end, and `spare` tokens follow. If the rows are bare lengths, `q` is `padded` as decode
     takes it: each row has room for the variant's `query_tokens`, of which it uses `counts`, or all.
 
-    All rows have their first `shared` pages in common. `unused` fills whatever no query may read,
+    All rows have their first `shared` pages in common, and each `(rows, begin, end)` of `common`
+    gives some rows the same pages for those keys. `unused` fills whatever no query may read,
     the slots of `new_tokens` included. With None, all slots hold data and all pages stay in the
     table, so other lengths can be tried afterwards. `options` are keywords of the call.
     """
@@ -66,6 +78,7 @@ class Problem:
         window=None,
         page_size=None,
         shared=0,
+        common=(),
         new_tokens=False,
         unused=np.nan,
         seed=0,
@@ -89,6 +102,7 @@ class Problem:
             self.d_out = normal(rng, (*tokens, v.query_heads, value_dim), v.dtype)
         if new_tokens:
             options["new_k"] = normal(rng, (*tokens, v.kv_heads, v.head_dim), v.dtype)
+        if new_tokens and not v.latent:
             options["new_v"] = normal(rng, (*tokens, v.kv_heads, value_dim), v.dtype)
         if v.soft_cap:
             options.setdefault("soft_cap", 2.0)
@@ -101,26 +115,61 @@ class Problem:
         self.table = np.full(owned.shape, -1, np.int32)
         self.table[owned] = 1 + rng.permutation(columns.sum())
         self.table[:, :shared] = self.table[columns.argmax(), :shared]
-        shape, stored = (columns.sum() + 2, v.page_size, v.kv_heads), DTYPES[v.kv_dtype or v.dtype]
-        self.k_pages, self.v_pages = (
-            reference.quantise(normal(rng, (*shape, dim), "float32"), stored, options.get(scale))
-            for dim, scale in ((v.head_dim, "k_scale"), (value_dim, "v_scale"))
-        )
+        pages = self._join_rows(common, owned) if common else columns.sum()
+        shape = pages + 2, v.page_size, v.kv_heads
+        self.k_pages = self.encode(normal(rng, (*shape, v.head_dim), "float32"), "k")
+        self.v_pages = None
+        if not v.latent:
+            self.v_pages = self.encode(normal(rng, (*shape, value_dim), "float32"), "v")
         if unused is not None:
-            self._poison_unused(unused, new_tokens)
+            self._poison_unused(unused, new_tokens, frees_pages=not common)
 
-    def _poison_unused(self, value, new_tokens):
+    def _join_rows(self, common, owned):
+        """Gives the number of pages that are left."""
+        for rows, *keys in common:
+            columns = slice(*(key // self.variant.page_size for key in keys))
+            self.table[rows, columns] = self.table[rows[self.lengths[rows].argmax()], columns]
+        self.table[~owned] = -1
+        pages, numbers = np.unique(self.table[owned], return_inverse=True)
+        self.table[owned] = 1 + numbers
+        return len(pages)
+
+    def encode(self, values, name):
+        """What the pages of "k" or "v" hold for real `values`."""
+        stored = self.variant.kv_dtype or self.variant.dtype
+        if stored == DS_MLA:
+            return records.pack(values)
+        return reference.quantise(values, DTYPES[stored], self.options.get(f"{name}_scale"))
+
+    def read(self, slots):
+        """The real keys and values in some slots."""
+        v, keys = self.variant, self.k_pages[slots]
+        if v.kv_dtype == DS_MLA:
+            keys = records.unpack(keys)
+        else:
+            keys = reference.dequantise(keys, self.options.get("k_scale"))
+        if v.latent:
+            return keys, keys[..., : v.value_dim]
+        return keys, reference.dequantise(self.v_pages[slots], self.options.get("v_scale"))
+
+    @property
+    def caches(self):
+        both = {"k": self.k_pages, "v": self.v_pages}
+        return {name: pages for name, pages in both.items() if pages is not None}
+
+    def _poison_unused(self, value, new_tokens, frees_pages):
         read, stored = np.zeros((2, *self.k_pages.shape[:2]), bool)
         for row, (queries, length) in enumerate(self.rows):
             end = length if queries or self.padded else 0
             first = max(length - queries + 1 - self.window, 0) if self.window else 0
             read[self.locate(row, range(first, end))] = True
             stored[self.locate(row, range(max(length - queries, 0), length))] = new_tokens
-            self.table[row, : first // self.variant.page_size] = -1
+            self.table[row, : frees_pages * first // self.variant.page_size] = -1
             self.table[row, -(-end // self.variant.page_size) :] = -1
-        self.k_pages[stored | ~read] = self.v_pages[stored | ~read] = value
+        for pages in self.caches.values():
+            pages[stored | ~read] = records.NAN if self.variant.kv_dtype == DS_MLA else value
         if not self.padded:
-            new = [self.options[name] for name in ("new_k", "new_v") if new_tokens]
+            new = [self.options[f"new_{name}"] for name in self.caches if new_tokens]
             for array in self.q, self.d_out, *new:
                 array[self.starts[-1] :] = value
 
@@ -140,7 +189,7 @@ class Problem:
 
     @property
     def out_shape(self):
-        return (*self.q.shape[:-1], self.v_pages.shape[-1])
+        return (*self.q.shape[:-1], self.variant.value_dim or self.variant.head_dim)
 
     def step(self):
         """The indices, as keywords of a call or an update."""
@@ -161,7 +210,10 @@ class Problem:
         """The keys that some query of a row sees, and `visible` and `distance` between the two."""
         tokens, tree = self.tokens(row), self.options.get("tree_mask")
         sizes = tokens.stop - tokens.start, int(self.lengths[row])
-        tree = None if tree is None else tree[row]
+        if tree is not None and self.padded:
+            tree = tree[row]
+        elif tree is not None:
+            tree = tree[tokens] if sizes[0] <= tree.shape[1] else None
         visible, distance = reference.visibility(*sizes, self.causal, self.window, tree)
         seen = np.flatnonzero(visible.any(axis=0))
         return seen, visible[:, seen], distance[:, seen]
@@ -173,22 +225,19 @@ class Problem:
     def advance(self, skip=()):
         """Do the step on the host, without the rows in `skip`, and give `(out, lse)`."""
         rows = {row: sizes for row, sizes in enumerate(self.rows) if row not in skip}
-        caches = [
-            (pages, self.options.get(f"new_{name}"), self.options.get(f"{name}_scale"))
-            for name, pages in (("k", self.k_pages), ("v", self.v_pages))
-        ]
-        for pages, new, scale in caches:
+        for name, pages in self.caches.items():
+            new = self.options.get(f"new_{name}")
             for row, (queries, length) in rows.items() if new is not None else ():
                 positions = np.arange(length - queries, length)  # negative if it has too few keys
                 given = _by_token(new)[self.tokens(row)][positions >= 0]
                 slots = self.locate(row, positions[positions >= 0])
-                pages[slots] = reference.quantise(given, pages.dtype, scale)
+                pages[slots] = self.encode(given, name)
         q, sinks = _by_token(self.q), self.options.get("sinks")
         out = np.zeros((*q.shape[:2], self.out_shape[-1]))
         lse = np.full(q.shape[:2], -np.inf if sinks is None else sinks.astype(np.float64))
         for row in rows:
             (seen, *masks), tokens = self.mask(row), self.tokens(row)
-            k, v = (reference.dequantise(x[self.locate(row, seen)], s) for x, _, s in caches)
+            k, v = self.read(self.locate(row, seen))
             results = reference.attend(q[tokens], k, v, *masks, **self.score_options())
             out[tokens], lse[tokens] = results
         return out.reshape(self.out_shape), lse.reshape(self.out_shape[:-1])

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from support.arrays import DTYPES, FP8
 
+DS_MLA = "fp8_ds_mla"
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -18,6 +20,7 @@ class Variant:
     soft_cap: bool = False
     alibi: bool = False
     aligned: bool = True
+    latent: bool = False
 
     def keywords(self):
         """Those that an attention object's constructor takes."""
@@ -28,6 +31,8 @@ class Variant:
     @property
     def layouts(self):
         """The cache layouts that prefill reads with this variant's kernel."""
+        if self.latent:
+            return ("token_major", "head_major")
         if self.aligned:
             return ("token_major", "head_major", "joint", "side_by_side")
         whole_chunks = self.head_dim * DTYPES[self.kv_dtype or self.dtype].itemsize % 16 == 0
@@ -42,6 +47,8 @@ class Variant:
             "cap": self.soft_cap,
             "alibi": self.alibi,
             "unaligned": not self.aligned,
+            "latent": self.latent,
+            "records": self.kv_dtype == DS_MLA,
         }
         heads = f"{self.query_heads}over{self.kv_heads}"
         return "-".join([heads, dims, self.dtype, *filter(flags.get, flags)])
@@ -77,4 +84,20 @@ PREFILL_VARIANTS = (
     Variant(71, 1, 72, dtype="float16", kv_dtype=FP8, soft_cap=True, aligned=False),
     Variant(64, 1, 80),
     Variant(2, 1, 112, 256, dtype="float32", aligned=False),
+)
+
+LATENT = Variant(16, 1, 576, 512, page_size=64, latent=True)
+LATENT_FP8 = Variant(16, 1, 576, 512, page_size=64, kv_dtype=FP8, latent=True)
+LATENT_MANY = Variant(128, 1, 576, 512, latent=True)
+RECORDS = Variant(16, 1, 576, 512, page_size=64, kv_dtype=DS_MLA, latent=True)
+WIDE = Variant(8, 2, 512)
+WIDE_VARIANTS = (
+    LATENT,
+    LATENT_FP8,
+    LATENT_MANY,
+    RECORDS,
+    Variant(20, 1, 320, 256, page_size=5, latent=True),
+    Variant(1, 1, 512, 512, page_size=1, dtype="float16", latent=True),
+    WIDE,
+    Variant(6, 2, 264, 328, page_size=24),
 )

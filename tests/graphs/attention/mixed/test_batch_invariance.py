@@ -6,9 +6,9 @@ import pytest
 import stepgraph as sg
 
 from support.arrays import assert_same_bits, host, put
-from support.attention.mixed import mixed_layer
+from support.attention.mixed import kinds_of_work, mixed_layer
 from support.attention.problems import Problem, sink_logits
-from support.attention.variants import HALF_MQA, PLAIN, PLAIN_FP8, SINGLE_SCORED
+from support.attention.variants import HALF_MQA, LATENT, PLAIN, PLAIN_FP8, SINGLE_SCORED
 
 pytestmark = pytest.mark.slow
 
@@ -33,8 +33,15 @@ def served_in_chunks(layer, chunks, **limits):
 @pytest.mark.parametrize("window", [None, 150])
 @pytest.mark.parametrize(
     ("variant", "length"),
-    # The longer rows end just past a flush of the accumulators.
-    [(PLAIN, 300), (PLAIN, 32900), (PLAIN_FP8, 700), (HALF_MQA, 16500), (SINGLE_SCORED, 900)],
+    # The queries of the longer rows lie on both sides of a boundary between chunks of 1,024 keys.
+    [
+        (PLAIN, 300),
+        (PLAIN, 32900),
+        (PLAIN_FP8, 1100),
+        (HALF_MQA, 16500),
+        (SINGLE_SCORED, 1100),
+        (LATENT, 2200),
+    ],
     ids=str,
 )
 def test_decodes_drafts_and_chunks_give_the_bits_of_one_prompt(device, variant, length, window):
@@ -50,3 +57,20 @@ def test_decodes_drafts_and_chunks_give_the_bits_of_one_prompt(device, variant, 
         found = served_in_chunks(whole, chunks, **limits)
         assert_same_bits(found[0], out)
         assert_same_bits(found[1], lse)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 2500])
+@pytest.mark.parametrize("variant", [PLAIN, PLAIN_FP8, LATENT], ids=str)
+def test_a_row_has_the_same_bits_split_or_whole(variant, window):
+    """Alone it is split. As one of more rows than the plan weighs one by one, it is not."""
+    rows = [(3, 4097)] + [(1, 40)] * 300
+    problem = Problem(rows, variant, window=window, sinks=sink_logits(variant))
+    layer = mixed_layer(problem, "cuda", batch_invariant=True)
+    whole = layer.solve()
+    assert kinds_of_work(layer.attention) == {"tiles"}
+    layer.update(rows[:1])
+    layer.launch()
+    assert kinds_of_work(layer.attention) == {"tile parts"}
+    for split, expected in zip((layer.out, layer.lse), whole, strict=True):
+        assert_same_bits(host(split)[:3], expected[:3])

@@ -12,10 +12,11 @@ import stepgraph as sg
 from support.arrays import assert_same_bits, host, put
 from support.attention.mixed import kinds_of_work, mixed_layer
 from support.attention.problems import Problem, sink_logits
-from support.attention.strategies import drawing, fp8_scales
-from support.attention.variants import PLAIN, PLAIN_FP8, PREFILL_VARIANTS
+from support.attention.strategies import drawing, scales_for
+from support.attention.variants import PLAIN, PLAIN_FP8, PREFILL_VARIANTS, WIDE_VARIANTS
 from support.bad_input import raises_naming
 
+MIX_VARIANTS = *PREFILL_VARIANTS, *WIDE_VARIANTS
 # Decodes, a turn on a long context, a draft, a prompt, an empty row, and no queries
 SERVING = ((1, 2100), (40, 3000), (1, 17), (4, 1500), (70, 70), (1, 0), (0, 20), (1, 700))
 
@@ -212,6 +213,8 @@ def test_a_bad_keyword_is_named(make, change):
 @st.composite
 def mixes(draw, variant, device):
     longest, most = 3000 if device == "cuda" else 300, min(140, 800 // variant.query_heads)
+    if variant.head_dim > 256:  # the reference takes longer
+        longest, most = longest // 2, min(most, 70)
     keys = st.sampled_from([longest, 0, 1, 1024, 1025]).map(lambda n: min(n, longest))
     queries = st.sampled_from([1, 4, 0, most]) | st.integers(0, most)
     rows = draw(st.lists(st.tuples(queries, keys | st.integers(0, longest)), max_size=5))
@@ -225,17 +228,16 @@ def mixes(draw, variant, device):
         "sinks": draw(st.sampled_from([None, sink_logits(variant)])),
         "seed": draw(st.integers(0, 2**16)),
     }
-    if variant.kv_dtype:
-        options |= {name: draw(fp8_scales(variant.kv_heads)) for name in ("k_scale", "v_scale")}
+    options |= draw(scales_for(variant))
     layout = draw(st.sampled_from(variant.layouts[:1] + variant.layouts[1:] * variant.aligned))
     note(f"Problem({rows}, {variant!r}, **{options}), {layout}")
     return mixed_layer(Problem(rows, variant, **options), device, layout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", PREFILL_VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", MIX_VARIANTS, ids=str)
 def test_any_mix(device, variant):
-    @seed(PREFILL_VARIANTS.index(variant))
+    @seed(MIX_VARIANTS.index(variant))
     @drawing(6 if device == "cuda" else 2, device)
     @given(st.data())
     def run(data):
