@@ -13,7 +13,7 @@ from stepgraph.graphs.attention.arguments import (
 )
 from stepgraph.graphs.checks import Indices, checked_indices, on_device
 from stepgraph.kernels.attention.call import LayerCall
-from stepgraph.kernels.attention.geometry import Geometry, make_geometry
+from stepgraph.kernels.attention.geometry import MAX_BATCH, MAX_LENGTH, Geometry, make_geometry
 from stepgraph.kernels.attention.kv_cache import KvCache
 from stepgraph.kernels.attention.kv_format import get_kv_dtype
 from stepgraph.kernels.attention.options import Options
@@ -61,6 +61,11 @@ def _checked_slots(slots: Any, q: Strided, cache: KvCache) -> Indices:
         raise ValueError(
             f"slots must have shape ({tokens}, top) or ({tokens}, {cache.heads}, top), "
             f"got {found.shape}"
+        )
+    if math.prod(found.shape[:-1]) > MAX_BATCH or found.size > MAX_LENGTH:
+        raise ValueError(
+            f"slots must have at most {MAX_BATCH:,} lists and {MAX_LENGTH:,} entries, got shape "
+            f"{found.shape}: attend to fewer tokens in a call"
         )
     if count > _MAX_SLOTS:
         raise ValueError(f"k_pages must have at most {_MAX_SLOTS:,} slots, got {count:,}")

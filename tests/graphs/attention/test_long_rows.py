@@ -10,6 +10,7 @@ import stepgraph as sg
 
 from support.arrays import DTYPES, FP8, assert_close, assert_lse_close, host, put
 from support.attention import reference
+from support.attention.mixed import kinds_of_work
 from support.attention.problems import DECODE_TOLERANCES, PREFILL_TOLERANCES
 
 pytestmark = pytest.mark.slow
@@ -62,19 +63,23 @@ class LongRows:
     def prefill(self):
         self.verify(*self.paged(sg.prefill, np.arange(len(self.q) + 1)), PREFILL_TOLERANCES)
 
-    def mixed(self, queries, **keywords):
-        """Each row's query comes this many times, and sees every key."""
-        rows, heads, dim = self.q.shape
+    def mixed(self, queries, empty_rows=0, **keywords):
+        """Each row's query comes this many times, and sees every key. Gives the kinds of work."""
+        lengths, (_, heads, dim) = np.pad(self.lengths, (0, empty_rows)), self.q.shape
+        rows, live = len(lengths), len(self.q) * queries
         shape = {"query_heads": heads, "kv_heads": 1, "head_dim": dim, "page_size": PAGE_SIZE}
         shape |= {"max_batch": rows, "max_length": LENGTH, "max_tokens": rows * queries}
         shape |= {"dtype": self.q.dtype, "kv_dtype": self.k.dtype, "causal": False}
-        q, k, v = (put(x, self.device) for x in (self.q.repeat(queries, 0), self.k, self.v))
+        q = np.resize(self.q.repeat(queries, 0), (rows * queries, heads, dim))
+        q, k, v = (put(x, self.device) for x in (q, self.k, self.v))
         lse = sg.empty(q.shape[:2], "float32", self.device)
         with sg.Attention(**shape, **keywords, device=self.device) as attention:
-            attention.update(self.lengths, self.table, queries * np.arange(rows + 1))
+            attention.update(lengths, self.table, queries * np.arange(rows + 1))
             out, lse = host(attention(q, k, v, scale=1.0, lse=lse)), host(lse)
+            kinds = kinds_of_work(attention) if self.device == "cuda" else None
         for query in range(queries):
-            self.verify(out[query::queries], lse[query::queries], PREFILL_TOLERANCES)
+            self.verify(out[query:live:queries], lse[query:live:queries], PREFILL_TOLERANCES)
+        return kinds
 
     def verify(self, out, lse, tolerances):
         out, lse = host(out).reshape(self.q.shape), host(lse).reshape(self.q.shape[:2])
@@ -115,10 +120,17 @@ def test_prefill(device, types):
 @pytest.mark.parametrize(
     ("queries", "batch_invariant"),
     [(1, False), (2, False), (2, True)],
-    ids=["streamed", "split", "whole"],
+    ids=["streamed", "split", "invariant"],
 )
 def test_a_mixed_step(device, types, queries, batch_invariant):
     LongRows(device, types).mixed(queries, batch_invariant=batch_invariant)
+
+
+@pytest.mark.gpu
+@each_type
+def test_the_prefill_kernel_attends_to_whole_rows(types):
+    """Among this many rows none is split, so its sums are flushed."""
+    assert LongRows("cuda", types).mixed(2, empty_rows=300) == {"tiles"}
 
 
 @pytest.mark.parametrize("types", ["float16", "float32"])

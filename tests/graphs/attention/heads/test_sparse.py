@@ -187,3 +187,10 @@ def test_results_are_made_in_the_callers_library(device, torch):
 def test_a_bad_argument_is_named(device, name, change):
     with raises_naming(name):
         Lists(device, (3, 9)).attend(**placed(change, device))
+
+
+@pytest.mark.parametrize("shape", [(3, 2**29), (2**19 + 1, 2, 1)], ids=["entries", "lists"])
+def test_too_many_slots_are_refused_in_their_own_name(shape):
+    q = np.broadcast_to(zeros(8, 128), (shape[0], 8, 128))
+    with pytest.raises(ValueError, match="slots must have at most"):
+        Lists("cpu", (3, 9)).attend(q=q, slots=np.broadcast_to(1, shape), out=None, lse=None)

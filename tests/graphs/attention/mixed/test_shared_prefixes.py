@@ -154,6 +154,14 @@ def test_members_past_the_end_of_q_get_nan_and_write_nothing_there(device):
     assert_shares(layer, prefixes)
 
 
+def test_out_may_be_q(device):
+    problem, prefixes = served(device)
+    layer = mixed_layer(problem, device)
+    expected, _ = layer.solve()
+    assert_same_bits(layer.launch(out=layer.q), expected)
+    assert_shares(layer, prefixes)
+
+
 def test_the_step_after_a_broken_one_shares_again(device):
     problem, prefixes = served(device)
     layer = mixed_layer(problem, device)
