@@ -16,13 +16,16 @@ def mixed_layer(problem, device, layout=None, **keywords):
     return problem.on(device, layout, attention=attention)
 
 
-def prompt_tree(device, queries=(1, 1, 4, 1, 2), others=((1, 0), (40, 1500), (1, 700), (0, 20))):
+def prompt_tree(
+    device, queries=(1, 1, 4, 1, 2), others=((1, 0), (40, 1500), (1, 700), (0, 20)), longer=False
+):
     """Rows behind one system prompt, some also behind one of two questions, and `others`.
 
     Gives the rows, `common`, and what `prefixes_of` should find. A GPU shares only what saves it
-    some microseconds. The CPU shares nothing, so a few short rows do.
+    some microseconds, which for small tokens takes `longer` ones. The CPU shares nothing, so a few
+    short rows do.
     """
-    count, unit = (72, 1024) if device == "cuda" else (10, 64)
+    count, unit = ((48, 2560) if longer else (72, 1024)) if device == "cuda" else (10, 64)
     rng = np.random.default_rng(0)
     places = rng.permutation(count + len(others))
     members, rows = places[:count], dict(zip(places[count:], others, strict=True))

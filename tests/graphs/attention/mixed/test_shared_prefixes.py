@@ -34,7 +34,7 @@ pytestmark = pytest.mark.slow
 
 
 def served(device, variant=PLAIN, queries=(1, 1, 2, 1), **options):
-    rows, common, prefixes = prompt_tree(device, queries)
+    rows, common, prefixes = prompt_tree(device, queries, longer=variant in (LATENT_FP8, RECORDS))
     return Problem(rows, variant, common=common, **options), prefixes
 
 
