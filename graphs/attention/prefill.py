@@ -1,7 +1,6 @@
 """Prefill: `PrefillAttention`, which is planned once a step, `prefill` and `dense_attention`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,8 +75,7 @@ class Prefill(NamedTuple):
             if limits.merges:
                 workspace = context.scratch((limits.workspace_bytes,), UINT8)
         elif q.ndim == 4:
-            limits = replace(state.limits, second_bytes=0)
-            state = MixedState(limits, state.sections["second"], self.causal, owner=state)
+            state = state.even_plan()
             planning = [state.even_launch(q)]
         call = self.call.with_results(context, self.return_lse)
         paged = self.plan is not None

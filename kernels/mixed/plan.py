@@ -142,6 +142,13 @@ class MixedState(PrefillState):
         self.causal, self.shares_prefixes = causal, limits.geometry.share_prefixes
         self.stream = self.bound_plan(Plan)
 
+    def even_plan(self) -> "MixedState":
+        """The plan that a q of four axes follows: an object's second, unless that q is padded."""
+        if self.limits.room or not self.limits.second_bytes:
+            return self
+        limits = replace(self.limits, second_bytes=0)
+        return MixedState(limits, self.sections["second"], self.causal, owner=self)
+
     def tiled_rows(self) -> list[tuple[int, Any, int]]:
         if (schedule := self.limits.schedule) is None:
             return super().tiled_rows()

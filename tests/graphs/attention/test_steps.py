@@ -44,11 +44,11 @@ SCALES = {"k_scale": 0.25, "v_scale": 0.5}
     case("prefill-replay", MIXED),
 )
 def test_a_replay_equals_an_eager_call_bit_for_bit(device, path, build):
-    """A prefill's bits do not depend on its object's limits either."""
+    """While they allow no row to be split, a prefill's bits do not depend on its limits."""
     eager = build(new_tokens=True).on(device).solve()
     layer = build(new_tokens=True).on(device)
     if path in PREFILL:
-        layer.plan(max_batch=50, max_tokens=999, max_length=9999)
+        layer.plan(max_batch=50, max_tokens=999, max_length=999)
     graph = layer.record()
     if path in DECODE:
         layer.update()
@@ -131,11 +131,13 @@ def test_fp8_scales_apply(device, path):
 
 
 @pytest.mark.slow
-@on_paths("decode", "decode-loop", "prefill", "prefill-replay", "backward")
+@on_paths("decode", "decode-loop", "prefill", "prefill-replay", "prefill-mixed", "backward")
 def test_a_rows_bits_do_not_depend_on_its_batch(device, path):
-    lengths = [5000, *np.random.default_rng(0).integers(0, 5, 256)]
+    """With `batch_invariant` where a path has it, and else for rows too short to be split."""
+    invariant = path in (*DECODE, "prefill-mixed")
+    lengths = [5000 if invariant else 1000, *np.random.default_rng(0).integers(0, 5, 256)]
     problem = problem_for(path, lengths, NARROW, unused=None)
-    runner = Runner(path, problem, device, **{"batch_invariant": True} if path in DECODE else {})
+    runner = Runner(path, problem, device, **{"batch_invariant": True} if invariant else {})
     own = [problem.tokens(0)] * 3 + [problem.table[0]] * 2
     found = []
     for others in 256, 33, 0, 0:

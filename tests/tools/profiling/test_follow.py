@@ -138,6 +138,19 @@ def test_eager_prefill_of_an_even_q(device):
     assert "only 2 of the 100 steps" in follower.result.notes[0]
 
 
+@pytest.mark.slow
+def test_decode_with_many_queries_for_a_kv_head(device):
+    attention = sg.DecodeAttention(
+        **SHAPE, max_batch=4, max_length=32, query_tokens=16, device=device
+    )
+    q, pages = (sg.zeros(x, "bfloat16", device) for x in ((3, 16, 32, 128), (3, 16, 8, 128)))
+    with sg.follow() as follower:
+        for counts in [16, 2, 1], [0, 9, 0]:
+            attention.update([16] * 3, [[0], [1], [2]], counts)
+            attention(q, pages, pages)
+    assert sizes(follower.result) == [(3, 3, 19, 48), (1, 3, 9, 48)]
+
+
 def test_eager_calls_from_the_launch_cache_keep_few_tensors(device, torch):
     decoder, queries = Decoder(device), []
     pages = torch.zeros(decoder.pages.shape, dtype=torch.bfloat16, device=device)

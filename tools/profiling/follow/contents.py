@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stepgraph.kernels.attention.geometry import MAX_QUERY_TOKENS
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.decode.plan import DecodeState
+from stepgraph.kernels.mixed.plan import MixedState
 from stepgraph.kernels.prefill.cpu import Span
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.launch import Cost
@@ -54,8 +55,9 @@ def _live_rows(state: PlanState, queries: tuple[int, ...] | None) -> dict[int, t
     """The length and the number of queries of each."""
     if isinstance(state, DecodeState):
         return {x.row: (x.length, x.count) for x in itertools.chain(*state.segments())}
-    spans = state.download("even_spans" if len(queries or ()) == 2 else "spans", Span)
-    rows = enumerate(spans[: state.geometry.max_batch])
+    if isinstance(state, MixedState) and len(queries or ()) == 2:
+        state = state.even_plan()
+    rows = enumerate(state.download("spans", Span)[: state.geometry.max_batch])
     return {row: (x.length, x.count) for row, x in rows if x.count > 0 and x.length > 0}
 
 
@@ -81,9 +83,8 @@ def _count_keys(
     ]
     repeated = sum(end - begin for _, begin, end in ranges)
     repeated -= state.distinct_keys(ranges, geometry.page_size)
-    columns = geometry.kv_heads * (geometry.head_dim + geometry.value_dim)
     found.repeated_keys += layers * repeated
-    found.repeated_bytes += layers * repeated * columns * geometry.kv_dtype.itemsize
+    found.repeated_bytes += layers * repeated * geometry.kv_heads * geometry.key_bytes
 
 
 def _total(counts: Sequence[int | None]) -> int | None:

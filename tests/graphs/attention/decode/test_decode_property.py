@@ -17,8 +17,8 @@ import stepgraph as sg
 from support.arrays import DTYPES, FP8, assert_same_bits, put
 from support.attention.caches import LAYOUTS
 from support.attention.problems import Problem, random_trees, slopes
-from support.attention.strategies import PAGE_SIZES, drawing, fp8_scales
-from support.attention.variants import Variant
+from support.attention.strategies import PAGE_SIZES, drawing, scales_for
+from support.attention.variants import WIDE_VARIANTS, Variant
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +58,7 @@ def make_case(index):
 
 
 CASES = [make_case(index) for index in range(64)]
+WITH_WIDE = CASES + [Case(each, "head_major", False, False, False) for each in WIDE_VARIANTS]
 
 
 def test_the_variants_are_many_and_cover_every_feature():
@@ -96,8 +97,7 @@ def problems(draw, case):
         options["alibi_slopes"] = slopes(g.query_heads)
     if case.tree:
         options["tree_mask"] = random_trees(data_seed, rows, g.query_tokens)
-    if g.kv_dtype:
-        options |= {name: draw(fp8_scales(g.kv_heads)) for name in ("k_scale", "v_scale")}
+    options |= draw(scales_for(g))
     step = {
         "window": draw(st.none() | st.integers(1, 20) | st.integers(21, LONGEST)),
         "counts": draw(st.none() | counts.map(lambda unused: [g.query_tokens - n for n in unused])),
@@ -108,11 +108,11 @@ def problems(draw, case):
     return Problem(lengths, g, **step, **options)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", WITH_WIDE, ids=str)
 def test_any_combination(device, case):
     draws = 0
 
-    @seed(CASES.index(case))
+    @seed(WITH_WIDE.index(case))
     @drawing(DRAWS[device], device)
     @given(
         problem=problems(case),

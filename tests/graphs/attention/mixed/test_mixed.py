@@ -13,10 +13,9 @@ from support.arrays import assert_same_bits, host, put
 from support.attention.mixed import kinds_of_work, mixed_layer
 from support.attention.problems import Problem, sink_logits
 from support.attention.strategies import drawing, scales_for
-from support.attention.variants import PLAIN, PLAIN_FP8, PREFILL_VARIANTS, WIDE_VARIANTS
+from support.attention.variants import FORWARD_VARIANTS, PLAIN, PLAIN_FP8
 from support.bad_input import raises_naming
 
-MIX_VARIANTS = *PREFILL_VARIANTS, *WIDE_VARIANTS
 # Decodes, a turn on a long context, a draft, a prompt, an empty row, and no queries
 SERVING = ((1, 2100), (40, 3000), (1, 17), (4, 1500), (70, 70), (1, 0), (0, 20), (1, 700))
 
@@ -235,9 +234,9 @@ def mixes(draw, variant, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", MIX_VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", FORWARD_VARIANTS, ids=str)
 def test_any_mix(device, variant):
-    @seed(MIX_VARIANTS.index(variant))
+    @seed(FORWARD_VARIANTS.index(variant))
     @drawing(6 if device == "cuda" else 2, device)
     @given(st.data())
     def run(data):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.arrays import assert_same_bits
 from support.attention.backward import differentiate
 from support.attention.problems import Problem, sink_logits
-from support.attention.strategies import PAGE_SIZES, drawing, fp8_scales
-from support.attention.variants import BACKWARD_VARIANTS, PREFILL_VARIANTS
+from support.attention.strategies import PAGE_SIZES, drawing, scales_for
+from support.attention.variants import BACKWARD_VARIANTS, FORWARD_VARIANTS
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ LONGEST = 400
 @st.composite
 def calls(draw, variant, device, *, forward):
     """Hypothesis starts from each strategy's simplest value, so those are made to be useful."""
-    most = min(200, 1600 // variant.query_heads)
+    most = min(200 if variant.head_dim <= 256 else 70, 1600 // variant.query_heads)
     queries = st.sampled_from([21, 0, 1, *(n for n in EDGES if n <= most)]) | st.integers(0, most)
     keys = st.sampled_from([77, 0, *EDGES]) | st.integers(0, LONGEST)
     row = st.tuples(queries, keys) | queries.map(lambda n: (n, n))
@@ -43,8 +43,7 @@ def calls(draw, variant, device, *, forward):
         options["sinks"] = sink_logits(variant, sink_type)
     if variant.soft_cap:
         options["soft_cap"] = draw(st.sampled_from([1.5, 30.0]))
-    if variant.kv_dtype:
-        options |= {name: draw(fp8_scales(variant.kv_heads)) for name in ("k_scale", "v_scale")}
+    options |= draw(scales_for(variant))
     layout = draw(st.sampled_from(variant.layouts))
     indices = draw(st.sampled_from([None, np.int32, np.int64]))
     note(f"Problem({rows}, {variant!r}, **{options}), {layout}, indices {indices}")
@@ -54,7 +53,7 @@ def calls(draw, variant, device, *, forward):
 def for_random_calls(check, variant, device, *, forward):
     draws = 0
 
-    @seed(PREFILL_VARIANTS.index(variant))
+    @seed(FORWARD_VARIANTS.index(variant))
     @drawing(DRAWS[device], device)
     @given(st.data())
     def run(data):
@@ -66,7 +65,7 @@ def for_random_calls(check, variant, device, *, forward):
     assert draws >= DRAWS[device]
 
 
-@pytest.mark.parametrize("variant", PREFILL_VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", FORWARD_VARIANTS, ids=str)
 def test_any_forward_combination(device, variant):
     def check(layer):
         layer.plan().record().replay()
