@@ -24,11 +24,9 @@ inline void copy_chunk(char* target, const char* source, bool valid) {
       "l"(source), "r"(int(valid)), "l"(policy));
 }
 
-// Starts bringing aligned bytes into L2. Before sm_90 it does nothing.
-inline void prefetch_to_l2(const char* source, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-#endif
+// Starts bringing a line of 128 bytes into L2.
+inline void prefetch_to_l2(const char* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
 // The same address, which the compiler no longer knows to be equal in all lanes. Targets of

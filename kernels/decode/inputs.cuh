@@ -13,18 +13,20 @@ class Inputs {
   static constexpr int kPerWord = 4 / sizeof(Query);
 
   // This thread's words of [kRows][kDim] elements.
-  template <int kRows, int kDim>
+  template <int kRows, int kDim, class Word = unsigned>
   struct Words {
+    static constexpr int kPerWord = sizeof(Word) / sizeof(Query);
     static constexpr int kRowWords = kDim / kPerWord;
     static constexpr int kCount = ceil_div(kRows * kRowWords, S::kThreads);
-    unsigned held[kCount];
+    static constexpr int kRegisters = kCount * sizeof(Word) / 4;
+    Word held[kCount];
 
     // Calls `visit(word, row, first element)`.
     template <class Visit>
     void each(Visit visit) {
       unsigned thread = threadIdx.x;
       // Else the compiler works out each word's place before the main loop, and spills them.
-      if constexpr (kCount > 12) asm volatile("" : "+r"(thread));
+      if constexpr (kRegisters > 12) asm volatile("" : "+r"(thread));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const unsigned index = thread + i * S::kThreads;
@@ -33,12 +35,13 @@ class Inputs {
       }
     }
   };
-  using QueryWords = Words<S::kBlockQueries, S::kPaddedHeadDim>;
+  using QueryWord = Either<S::kWide && S::kLayout != kStrided, uint4, unsigned>;
+  using QueryWords = Words<S::kBlockQueries, S::kPaddedHeadDim, QueryWord>;
   using KeyWords = Words<S::kQueryTokens, S::kHeadDim>;
   using ValueWords = Words<S::kQueryTokens, S::kValueDim>;
 
  public:
-  static constexpr bool kFew = QueryWords::kCount + KeyWords::kCount + ValueWords::kCount <= 12;
+  static constexpr bool kFew = QueryWords::kRegisters + KeyWords::kCount + ValueWords::kCount <= 12;
 
   Inputs(const SplitArguments& args, const ThreadCoord<S>& coord, typename S::Staged& staged)
       : args(args), coord(coord), staged(staged) {}
@@ -50,11 +53,11 @@ class Inputs {
     const int row = segment.row;
     pages_needed = args.plan.pages_needed[row];
     if (S::place_of(segment) >= args.batch) return;
-    queries.each([&](unsigned& word, int index, int element) {
+    queries.each([&](QueryWord& word, int index, int element) {
       const int query = coord.block_query + index;
       if (query < S::kQueries && element < S::kHeadDim) {
-        word = load(args.q, row, S::token_of(segment) + coord.token_of(query), coord.head_of(query),
-                    element);
+        word = load<QueryWord>(args.q, row, S::token_of(segment) + coord.token_of(query),
+                               coord.head_of(query), element);
       }
     });
     if (!has_new_tokens(segment)) return;
@@ -73,8 +76,8 @@ class Inputs {
   // Writes what was fetched to shared memory. Returns whether the row is one that can be served.
   bool stage(const Segment& segment, float k_scale, float v_scale) {
     if (is_bad(pages_needed, S::place_of(segment), args.page_count, args.batch)) return false;
-    queries.each([&](unsigned& word, int query, int element) {
-      *reinterpret_cast<unsigned*>(&staged.queries[query][element]) = word;
+    queries.each([&](QueryWord& word, int query, int element) {
+      *reinterpret_cast<QueryWord*>(&staged.queries[query][element]) = word;
     });
     if (!has_new_tokens(segment)) return true;
     keys.each([&](unsigned& word, int token, int element) {
@@ -112,12 +115,15 @@ class Inputs {
     return !S::kRagged && args.new_k.data && segment.end > segment.length - segment.count;
   }
 
-  static unsigned load(const TensorView& rows, int row, int token, int head, int element) {
+  template <class Word = unsigned>
+  static Word load(const TensorView& rows, int row, int token, int head, int element) {
     const char* first = locate<char>(rows, row, token, head, element);
-    if constexpr (S::kLayout != kStrided || kPerWord == 1)
-      return *reinterpret_cast<const unsigned*>(first);
-    return *reinterpret_cast<const unsigned short*>(first) |
-           *reinterpret_cast<const unsigned short*>(first + rows.element) << 16;
+    if constexpr (S::kLayout != kStrided || kPerWord == 1) {
+      return *reinterpret_cast<const Word*>(first);
+    } else {
+      return *reinterpret_cast<const unsigned short*>(first) |
+             *reinterpret_cast<const unsigned short*>(first + rows.element) << 16;
+    }
   }
 
   static void store(unsigned word, Stored* target, float scale) {

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from stepgraph.kernels.attention.call import LayerCall, Variant, variant_of
-from stepgraph.kernels.attention.geometry import Geometry
-from stepgraph.kernels.attention.kv_cache import KvCache
+from stepgraph.kernels.attention.geometry import NARROW_DIM, Geometry
+from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, KvCache
 from stepgraph.kernels.attention.mask import make_mask
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import (
@@ -141,7 +141,8 @@ def split_launch(
     geometry, ragged = schedule.geometry, bool(fields["plan"].token_ends)
     tiling = split_tiling(geometry, schedule.properties, layer.cache.latent)
     sizes = {"query_tokens": geometry.query_tokens, "page_size": geometry.page_size}
-    variant = layer.variant(geometry, layer.layout(4), ragged=ragged, **sizes)
+    unit = CHUNK_BYTES if geometry.head_dim > NARROW_DIM else 4  # in which it reads q
+    variant = layer.variant(geometry, layer.layout(unit), ragged=ragged, **sizes)
     own = {"workers": schedule.workers, "chained": early and not ragged}
     return Launch(
         _split_template(variant, tiling),

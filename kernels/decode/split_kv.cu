@@ -88,35 +88,47 @@ struct OnlineSoftmax {
   }
 };
 
-// Combines the teams' states, four columns a thread, and writes the result or the partial.
+// Combines the teams' states, and writes the result or the partial. A thread takes kEach fours of
+// a query's columns, which have all else in common.
 template <class S>
 void combine(const SplitArguments& args, const ThreadCoord<S>& coord, const Segment& segment,
              const typename S::Shared& shared, float v_scale) {
   constexpr int kColumns = S::kValueDim / 4;
+  constexpr int kEach = !S::kWide ? 1 : kColumns % 8 ? 2 : 8, kStep = kColumns / kEach;
   const int queries = min(S::kBlockQueries, S::kQueries - coord.block_query);
-  for (int i = threadIdx.x; i < queries * kColumns; i += S::kThreads) {
-    const int query = i / kColumns, column = i % kColumns;
-    SoftmaxState teams[S::kTeams];
+  for (int i = threadIdx.x; i < queries * kStep; i += S::kThreads) {
+    const int query = i / kStep, column = i % kStep;
+    SoftmaxState states[kEach];
 #pragma unroll
-    for (int team = 0; team < S::kTeams; ++team) {
-      const float* state = shared.states[team][query];
-      const float2 stats = *reinterpret_cast<const float2*>(state + S::kStatePitch - 4);
-      teams[team] = {stats.x, stats.y, reinterpret_cast<const float4*>(state)[column]};
+    for (int j = 0; j < kEach; ++j) {
+      SoftmaxState teams[S::kTeams];
+#pragma unroll
+      for (int team = 0; team < S::kTeams; ++team) {
+        const float* state = shared.states[team][query];
+        const float2 stats = *reinterpret_cast<const float2*>(state + S::kStatePitch - 4);
+        teams[team] = {stats.x, stats.y,
+                       reinterpret_cast<const float4*>(state)[column + j * kStep]};
+      }
+      states[j].merge(teams);
+      states[j].scale_value(v_scale);
     }
-    SoftmaxState state;
-    state.merge(teams);
-    state.scale_value(v_scale);
     const int token = coord.token_of(coord.block_query + query);
     const int head = coord.head_of(coord.block_query + query);
     if (segment.slot < 0) {
-      Destination<typename S::Query>(args.results, segment.row, S::token_of(segment) + token, head,
-                                     column)
-          .finish(state, shared.sinks[query], args.results);
+      const float sink = shared.sinks[query];
+#pragma unroll
+      for (int j = 0; j < kEach; ++j) {
+        Destination<typename S::Query>(args.results, segment.row, S::token_of(segment) + token,
+                                       head, column + j * kStep)
+            .finish(states[j], sink, args.results);
+      }
       continue;
     }
     const long long at = (1ll * segment.slot * S::kQueryTokens + token) * args.query_heads + head;
-    args.partials.values[at * kColumns + column] = state.value;
-    if (column == 0) args.partials.stats[at] = {state.max, state.sum};
+#pragma unroll
+    for (int j = 0; j < kEach; ++j)
+      args.partials.values[at * kColumns + column + j * kStep] = states[j].value;
+    if (column == 0) args.partials.stats[at] = {states[0].max, states[0].sum};
   }
 }
 

@@ -20,6 +20,8 @@ struct SplitShape : Config {
   using Format = KvFormat<Stored>;
   using Operand = typename Format::template Operand<typename Config::Query>;  // of the MMAs
 
+  // Wide heads have few warps, and many elements for each between one segment and the next.
+  static constexpr bool kWide = Config::kHeadDim > 256;
   static constexpr int kThreads = 32 * Config::kWarps;
   static constexpr int kTeamThreads = 32 * Config::kTeamWarps;
   static constexpr int kTeams = Config::kWarps / Config::kTeamWarps;

@@ -12,6 +12,7 @@ from stepgraph.kernels.decode.launch import (
     split_template,
 )
 from stepgraph.kernels.mixed.plan import MIXED_PLAN, MixedLimits, MixedState, Split
+from stepgraph.kernels.prefill.boxes import BOX_ROWS
 from stepgraph.kernels.prefill.cpu import Totals
 from stepgraph.kernels.prefill.launch import forward_launches, forward_template, store_template
 from stepgraph.kernels.prefill.plan import PREFILL_PLAN
@@ -28,7 +29,8 @@ def _merge_template(limits: MixedLimits) -> Template:
 
 def mixed_templates(limits: MixedLimits, properties: Properties) -> list[Template]:
     """Those of the usual call."""
-    geometry, variant = limits.geometry, variant_of(limits.geometry)
+    geometry = limits.geometry
+    variant = variant_of(geometry, boxed=geometry.page_size % BOX_ROWS == 0)
     invariant = geometry.batch_invariant
     tiled = [forward_template(variant, properties, geometry.max_length, invariant=invariant)]
     tiled.append(store_template(variant))

@@ -152,7 +152,7 @@ class Consumer {
   }
 
   static int await(const PipelineState<S::kStages>& ring) {
-    return ring.template await_full<S::kCopied>();
+    return ring.template await_full<S::kCopied && !S::kBoxed>();
   }
 
   // A latent tile is released as values.
@@ -210,10 +210,14 @@ class Consumer {
 
 template <class Config>
 __global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
-    prefill(const __grid_constant__ Problem problem) {
+    prefill(const __grid_constant__ ForwardArguments problem) {
   using S = ForwardShape<Config>;
   using Scheduler = TileScheduler<S, false, true>;
   auto& shared = open_shared<S, ForwardShared<S>>();
+  if constexpr (S::kBoxed) {
+    if (threadIdx.x < 2 - S::kLatent)
+      prefetch_map(threadIdx.x ? problem.value_map : problem.key_map);
+  }
   wait_then_release();
   // Decode's kernel may be waiting for the SMs of the blocks that have nothing to do.
   const Totals& totals = *problem.plan.totals;

@@ -1,6 +1,7 @@
 // The shapes that follow from the forward kernel's Config, and its shared memory.
 #pragma once
 
+#include "boxes.cuh"
 #include "mma.cuh"
 #include "scheduler.cuh"
 
@@ -33,9 +34,11 @@ struct ForwardShape : Config {
   static int first_column() { return first_block() * kBlockColumns; }
 
   // With batch invariance, tiles start at the same keys whichever queries are held.
+  static constexpr int kKeyAlignment = Config::kInvariant ? Config::kStreamed
+                                       : Config::kBoxed   ? kBoxRows
+                                                          : 1;
   static int first_key(const WorkTile& work) {
-    const bool aligns = Config::kInvariant && work.begin < work.end;
-    return aligns ? work.begin & -Config::kStreamed : work.begin;
+    return work.begin < work.end ? work.begin & -kKeyAlignment : work.begin;
   }
 
  private:

@@ -6,14 +6,15 @@ from typing import Any
 
 from stepgraph.kernels.attention.call import Variant, variant_of
 from stepgraph.kernels.attention.geometry import Geometry
-from stepgraph.kernels.attention.kv_cache import KvLayout
 from stepgraph.kernels.attention.score import ScoreVariant
 from stepgraph.kernels.attention.softmax import flush_keys
 from stepgraph.kernels.common.operands import KERNELS
 from stepgraph.kernels.prefill import cpu
+from stepgraph.kernels.prefill.boxes import ForwardArguments, tensor_maps
 from stepgraph.kernels.prefill.plan import Limits
 from stepgraph.kernels.prefill.problem import PrefillCall, config_of
 from stepgraph.kernels.prefill.tiling import forward_tiling, held_queries
+from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT8, FLOAT16
 from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.jit.structs import read_struct
@@ -22,6 +23,7 @@ from stepgraph.runtime.launch import Cost, Launch
 
 Problem = read_struct(KERNELS / "prefill/problem.cuh", "Problem")
 _STORE_THREADS = 128
+_BOXED_FORMATS = BFLOAT16, FLOAT16, FLOAT8
 
 
 def forward_limits(geometry: Geometry, max_tokens: int, properties: Properties) -> Limits:
@@ -34,10 +36,10 @@ def _forward_template(
 ) -> Template:
     tiling = forward_tiling(variant, properties)
     own = {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
-    own["kPrefetch"] = variant.layout is KvLayout.CONTIGUOUS and variant.latent
+    own |= {"kBoxed": variant.boxed, "kPrefetch": variant.latent and not variant.boxed}
     file, config = KERNELS / "prefill/forward.cu", config_of(variant, tiling) | own
     cpu_kernel = functools.partial(cpu.forward, variant, invariant)
-    return Template(file, "prefill", Problem, cpu_kernel, config, tiling.shared_bytes)
+    return Template(file, "prefill", ForwardArguments, cpu_kernel, config, tiling.shared_bytes)
 
 
 def forward_template(
@@ -45,12 +47,15 @@ def forward_template(
 ) -> Template:
     """An `invariant` one sums chunks too short to need flushing, and is the same for any limit."""
     flush = 0 if invariant else flush_keys(variant.dtype, max_length)
-    return _forward_template(variant, properties, flush, invariant)
+    boxed = variant.boxed and properties.capability == 90 and variant.kv_dtype in _BOXED_FORMATS
+    return _forward_template(variant._replace(boxed=boxed), properties, flush, invariant)
 
 
 @functools.cache
 def store_template(variant: Variant) -> Template:
-    if variant != (plain := variant._replace(group=1, score=ScoreVariant(), tree=False)):
+    if variant != (
+        plain := variant._replace(group=1, score=ScoreVariant(), tree=False, boxed=False)
+    ):
         return store_template(plain)
     cpu_kernel, config = functools.partial(cpu.store, variant), config_of(variant)
     return Template(KERNELS / "prefill/store.cu", "store_tokens", Problem, cpu_kernel, config)
@@ -67,12 +72,14 @@ def attend_launch(
 ) -> Launch:
     """It needs `partials` if the plan has splits, and may start `early`."""
     device, own = call.layer.q.place, {} if partials is None else {"partials": partials}
+    if template.config["kBoxed"]:
+        own |= tensor_maps(call.layer.cache)
     attend = Launch(
         template,
         device,
         (device.properties.multiprocessors, 1),
         128 * (1 + int(template.config["kConsumers"])),
-        bind(Problem, **call.problem(), **own),
+        bind(ForwardArguments, **call.problem(), **own),
         cost=cost,
         programmatic=early,
     )
@@ -91,7 +98,7 @@ def forward_launches(call: PrefillCall, partials: Any = None) -> list[Launch]:
         return [attend]
     cost = Cost(sum(each.nbytes for each in new) + call.tokens * cache.token_bytes)
     template, args = store_template(call.variant()), bind(Problem, **call.problem())
-    store = Launch(
-        template, q.place, (call.tokens, len(new)), _STORE_THREADS, args, cost=lambda: cost
-    )
+    # An element at a time, a thread's loads would wait for its stores.
+    threads = _STORE_THREADS * (1 if cache.dtype == q.dtype else 4)
+    store = Launch(template, q.place, (call.tokens, len(new)), threads, args, cost=lambda: cost)
     return [store, attend]

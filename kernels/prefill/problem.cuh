@@ -21,9 +21,8 @@ struct Problem : CallParams {
 };
 
 // Only a call knows how many pages its cache has, and how many tokens its q.
-inline bool is_bad(const Problem& problem, int row, const Span& span) {
-  return problem.plan.pages_needed[row] > problem.page_count ||
-         span.start + span.count > problem.tokens;
+inline bool is_bad(const Problem& problem, unsigned pages_needed, const Span& span) {
+  return pages_needed > problem.page_count || span.start + span.count > problem.tokens;
 }
 
 // Tokens that are no row's query get 0, or NaN if the step is broken or they pad a bad row.

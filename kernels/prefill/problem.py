@@ -11,6 +11,7 @@ from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, KvLayout
 from stepgraph.kernels.attention.mask import key_range, make_mask
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import MAX_INT, TensorView
+from stepgraph.kernels.prefill.boxes import fits_boxes
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.tiling import Tiling
 from stepgraph.runtime.arrays.dtypes import DS_MLA
@@ -41,7 +42,8 @@ class PrefillCall:
     def variant(self, *others: Strided | None, listed: bool = False) -> Variant:
         aligned = self.layer.layout(CHUNK_BYTES, *others) is KvLayout.CONTIGUOUS
         layout = KvLayout.CONTIGUOUS if aligned else KvLayout.STRIDED  # none is for the classic one
-        return self.layer.variant(self.state.geometry, layout, listed=listed)
+        boxed = aligned and not listed and fits_boxes(self.layer.cache, self.paged)
+        return self.layer.variant(self.state.geometry, layout, listed=listed, boxed=boxed)
 
     def cost(self, query_columns: int, product_columns: int) -> Cost:
         """Of a pass that reads the visible keys and values, moves `query_columns` elements for each

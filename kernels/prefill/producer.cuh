@@ -13,7 +13,7 @@ class TileCursor {
       : problem(problem),
         row(work.row),
         kv_head(work.kv_head),
-        keys{work.begin, work.end},
+        keys{work.span.begin, work.end},
         key(S::first_key(work) + S::KeyTile::own_row()) {
     seek();
   }
@@ -29,16 +29,16 @@ class TileCursor {
 
   // Brings the next tile as far as L2.
   void prefetch() const {
-    const Slot slot = found();
-    if (slot.offset < 0) return;
-    prefetch_to_l2(slot.in(problem.k_pages, kv_head), S::Format::bytes(S::kHeadDim));
-    if constexpr (S::kLatent) return;
-    prefetch_to_l2(slot.in(problem.v_pages, kv_head), S::Format::bytes(S::kValueDim));
+    const char* row = found().in(problem.k_pages, kv_head);
+#pragma unroll
+    for (int at = 0; at < S::Format::bytes(S::kHeadDim) + 112; at += 128) {
+      if (row) prefetch_to_l2(row + min(at, S::Format::bytes(S::kHeadDim) - 1));
+    }
   }
 
  private:
   void seek() {
-    const bool valid = key < keys.end && (!S::kInvariant || key >= keys.begin);
+    const bool valid = key < keys.end && (S::kKeyAlignment == 1 || key >= keys.begin);
     ahead =
         valid ? problem.plan.slot_of(row, key, S::kListed ? 1 : problem.page_size) : Slot{0, -1};
   }
@@ -55,6 +55,14 @@ class TileCursor {
   const Range keys;
   int key;
   Slot ahead;
+};
+
+// For the TMA: what a tile of the work holds.
+struct Boxes {
+  bool
+      usable;  // a box can leave out only its last tokens, so not if the tile must leave out others
+  bool once;   // no other work reads it
+  int left;    // keys from the thread's own row to the work's end
 };
 
 // The producer's end of a ring of keys or values. 8-bit tiles are copied as they are, and widened
@@ -85,10 +93,29 @@ class TileRing {
   }
 
   template <class Tile>
+  void fetch(bool any, Tile* tiles, const char* row, const PagedView& cache, const TensorMap& map,
+             Boxes boxes) {
+    if (!any) return;
+    Tile& tile = tiles[fetched.await_empty()];
+    Barrier& landed = kWidens ? fetched.landed() : fetched.full();
+    if (boxes.usable) {
+      fetch_boxes<Stored>(tile, row, boxes.left, map, cache.token, boxes.once, landed);
+    } else {
+      if constexpr (kWidens) tile.template fetch_narrow<Stored>(row);
+      if constexpr (!kWidens) tile.template load<Stored, true>(row, cache);
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      fence_for_wgmma();
+      landed.arrive();
+    }
+    fetched.advance();
+  }
+
+  template <class Tile>
   void finish(bool any, Tile* tiles) {
     if constexpr (kWidens) {
       if (!any) return;
-      asm volatile("cp.async.wait_group %0;" ::"n"(kLag) : "memory");
+      if constexpr (S::kBoxed) widened.await_landed();
+      if constexpr (!S::kBoxed) asm volatile("cp.async.wait_group %0;" ::"n"(kLag) : "memory");
       tiles[widened.position()].template widen<Stored>(scales);
       widened.publish_stores();
     }
@@ -100,7 +127,7 @@ class TileRing {
 };
 
 template <class S>
-void produce(const Problem& problem, ForwardShared<S>& shared) {
+void produce(const ForwardArguments& problem, ForwardShared<S>& shared) {
   // A tile that waits to be widened holds its stage, so a ring needs a stage more than the lag.
   constexpr int kLag = S::kCopied || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
   constexpr int kClaimAhead = 3;  // tiles before the end of the work
@@ -124,18 +151,30 @@ void produce(const Problem& problem, ForwardShared<S>& shared) {
 
     // The values run a tile behind the keys, as the consumers take them.
     const auto has = [&](unsigned tile) { return tile < tiles; };
+    const auto fetch = [&](auto& ring, int tile, auto* stages, auto row, const PagedView& cache,
+                           const TensorMap& map) {
+      if constexpr (S::kBoxed) {
+        const int first = S::first_key(work) + tile * S::kStreamed;
+        const bool once = work.span.count * S::kGroup <= S::kHeld;
+        const Boxes boxes = {first >= work.span.begin, once,
+                             work.end - first - S::KeyTile::own_row()};
+        ring.fetch(has(tile), stages, row, cache, map, boxes);
+      } else {
+        ring.fetch(has(tile), stages, row, cache);
+      }
+    };
     const char *key_row = nullptr, *value_row = nullptr;
 #pragma unroll 1
     for (int tile = 0; tile <= tiles + (kLag > 0); ++tile) {
       const char* const behind = value_row;
       if (tile == max(tiles - kClaimAhead, 0)) scheduler.claim();
       if (has(tile)) cursor.advance(key_row, value_row);
-      keys.fetch(has(tile), shared.keys, key_row, problem.k_pages);
+      fetch(keys, tile, shared.keys, key_row, problem.k_pages, problem.key_map);
       if constexpr (S::kPrefetch) cursor.prefetch();
       if constexpr (kLag != 1) keys.finish(has(tile - kLag / 2), shared.keys);
       if constexpr (!S::kLatent) {
         if constexpr (kLag == 1) values.finish(has(tile - 2), shared.values);
-        values.fetch(has(tile - 1), shared.values, behind, problem.v_pages);
+        fetch(values, tile - 1, shared.values, behind, problem.v_pages, problem.value_map);
         if constexpr (kLag != 1) values.finish(has(tile - 1 - kLag / 2), shared.values);
         if constexpr (kLag == 1) keys.finish(has(tile), shared.keys);
       }

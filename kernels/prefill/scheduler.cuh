@@ -91,9 +91,14 @@ class TileScheduler {
     const PrefillPlan& plan = problem.plan;
     const int item = index / problem.kv_heads, kv_head = index % problem.kv_heads;
     const int tile = item - (kForward ? plan.totals->split_items : 0);
-    WorkTile work = kForward && tile < 0 ? part_of_split(item, kv_head) : whole(tile, kv_head);
+    WorkTile work;
+    if constexpr (kForward) {
+      work = tile < 0 ? part_of_split(item, kv_head) : whole(tile, kv_head);
+    } else {
+      work = whole(tile, kv_head);
+    }
     // Whether a member's row is bad is for its own work to find.
-    work.bad = !work.shared && is_bad(problem, work.row, work.span);
+    work.bad = !work.shared && is_bad(problem, plan.pages_needed[work.row], work.span);
     if (work.bad) {
       work.begin = work.end = 0;
       if (threadIdx.x == 0) plan.errors[work.row] = 1;
@@ -128,10 +133,10 @@ class TileScheduler {
     WorkTile work = {
         plan.spans[row],   row,         kv_head, 0, 0, 0, false, split.first_member >= 0,
         split.slot + part, split.stride};
-    if (work.shared) work.span = {split.first_member, split.tokens, split.end, 0, 0, 0};
+    if (work.shared) work.span = {split.first_member, split.tokens, split.end, split.begin, 0, 0};
     hold_queries(work, within % tiles);
     if (work.shared) work.begin = 0, work.end = split.end;
-    int begin = max(work.begin, split.begin);
+    int begin = max(work.begin, split.begin) & -Config::kKeyAlignment;
     int keys = round_up(ceil_div(max(work.end - begin, 0), split.parts), Config::kStreamed);
     if constexpr (Config::kInvariant) begin = split.begin & -kChunkKeys, keys = kChunkKeys;
     begin += part * keys;

@@ -12,11 +12,18 @@ __global__ void store_tokens(const __grid_constant__ Problem problem) {
   constexpr int kUnit = kInChunks ? 16 / sizeof(Stored) : 1;
   release_next();
   const int token = blockIdx.x;
-  if (token >= problem.plan.totals->tokens) return;
-  const int row = find_entry<&Span::start>(problem.plan.spans, problem.plan.max_batch, token);
-  const Span span = problem.plan.spans[row];
+  const PrefillPlan& plan = problem.plan;
+  // Among decodes alone, a token's number is its row's. Trying that first saves dependent loads.
+  int row = min(token, plan.max_batch - 1);
+  Span span = plan.spans[row];
+  unsigned pages_needed = plan.pages_needed[row];
+  if (token >= plan.totals->tokens) return;
+  if (token < span.start || token >= span.start + span.count) {
+    row = find_entry<&Span::start>(plan.spans, plan.max_batch, token);
+    span = plan.spans[row], pages_needed = plan.pages_needed[row];
+  }
   const int position = span.length - span.count + token - span.start;
-  if (position < 0 || position >= span.length || is_bad(problem, row, span)) return;
+  if (position < 0 || position >= span.length || is_bad(problem, pages_needed, span)) return;
 
   const bool values = blockIdx.y;
   TensorView given = values ? problem.new_v : problem.new_k;

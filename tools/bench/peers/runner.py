@@ -99,7 +99,7 @@ def _time_call(data: Tensors, call: Call, expected: HostArray) -> Cell:
     timing = time_replays(graph.replay, problem.device, problem.layers)
     if problem.case.queries:
         for own, out in zip(data.out, outs, strict=True):
-            own.copy_(out.view_as(own))  # for a peer that cannot write there itself
+            own.copy_(out.reshape(own.shape))  # for a peer that cannot write there itself
     result = problem.result() if problem.case.queries else torch.stack(outs).float().cpu().numpy()
     return Cell.checked(timing, worst_error(result, expected), TOLERANCE)
 

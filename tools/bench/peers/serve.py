@@ -69,16 +69,10 @@ def _flashmla(data: Tensors) -> Call:
     keywords: dict[str, Any] = {"causal": True}
     if isinstance(problem, SparseProblem):
         keywords = {"is_fp8_kvcache": True, "indices": data.view(problem.slots).unflatten(0, rows)}
-    q, outs = data.q.unflatten(0, rows), [out.unflatten(0, rows) for out in data.out]
+    q = data.q.unflatten(0, rows)
     step = data.table, data.lengths, case.value_dim, flashmla.get_mla_metadata()[0]
-
-    def attend(layer: int) -> Any:
-        flashmla.flash_mla_with_kvcache(
-            q, data.caches[layer][0], *step, out=outs[layer], **keywords
-        )
-        return data.out[layer]
-
-    return attend
+    attend = flashmla.flash_mla_with_kvcache
+    return lambda layer: attend(q, data.caches[layer][0], *step, **keywords)[0]
 
 
 def _flashinfer(backend: str, **keywords: Callable[[Case], bool]) -> Peer:

@@ -1,0 +1,34 @@
+"""Tensor maps, which describe an array to the tensor memory accelerator (TMA)."""
+
+import ctypes
+import functools
+
+from stepgraph.runtime.cuda.device import Device
+from stepgraph.runtime.cuda.driver import check, cu
+
+_MAP_BYTES = 128
+
+
+@functools.lru_cache(maxsize=1024)
+def tiled_bytes(
+    device: Device, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """Of bytes from address 0, copied in swizzled rows of 128. The first axis has no stride."""
+    if not device.is_gpu:
+        return bytes(_MAP_BYTES)
+    with device.current():
+        encoded = cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(sizes),
+            0,
+            [*map(cu.cuuint64_t, sizes)],
+            [*map(cu.cuuint64_t, strides)],
+            [*map(cu.cuuint32_t, box)],
+            [cu.cuuint32_t(1)] * len(sizes),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    tensor_map = check(encoded)
+    return ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES)
