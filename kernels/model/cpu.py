@@ -1,24 +1,25 @@
-"""CPU kernels of a model's step. Sampling sorts where sample.cu bisects, with the same draws."""
+"""CPU kernels of a model's forward pass."""
 
 from typing import Any
 
 import numpy as np
 
 from stepgraph.kernels.model.epilogue import SQUARE_PARTS, EpilogueKind
-from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, DType, HostArray
+from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, UINT8, DType, HostArray
 from stepgraph.runtime.arrays.strided import numpy_at
-
-_THREADS, _BUCKET, _REACH = 1024, 32, 32
 
 _WIDENED_ELEMENTS = 1 << 18  # of weights at a time, so that the copy stays in the CPU's cache
 
 
-def multiply(inputs: HostArray, weights: HostArray) -> HostArray:
-    """`inputs @ weights.T` in float32."""
-    wide = inputs.astype(FLOAT32)
-    step = len(weights) if weights.dtype == FLOAT32 else max(_WIDENED_ELEMENTS // wide.shape[1], 1)
+def multiply(inputs: HostArray, weights: HostArray, *, invariant: bool = False) -> HostArray:
+    """`inputs @ weights.T` in float32. BLAS orders its sums by the shape, so if `invariant` each
+    row is a product of its own.
+    """
+    wide = inputs.astype(FLOAT32)[:, None] if invariant else inputs.astype(FLOAT32)
+    step = len(weights) if weights.dtype == FLOAT32 else max(_WIDENED_ELEMENTS // wide.shape[-1], 1)
     pieces = (weights[at : at + step] for at in range(0, len(weights), step))
-    return np.hstack([wide @ each.astype(FLOAT32, copy=False).T for each in pieces])
+    sums = [wide @ each.astype(FLOAT32, copy=False).T for each in pieces]
+    return np.concatenate(sums, axis=-1).reshape(len(inputs), len(weights))
 
 
 def _inverse_root(mean_square: HostArray, epilogue: Any) -> HostArray:
@@ -69,9 +70,9 @@ def product(dtype: DType, kind: EpilogueKind, rows: int, args: Any) -> None:
     _epilogue(dtype, kind, args.epilogue, sums)
 
 
-def finish(dtype: DType, kind: EpilogueKind, args: Any) -> None:
-    sums = numpy_at(args.sums, (args.rows, args.epilogue.features), FLOAT32)
-    _epilogue(dtype, kind, args.epilogue, sums)
+def finish(dtype: DType, sum_dtype: DType, kind: EpilogueKind, args: Any) -> None:
+    sums = numpy_at(args.sums, (args.rows, args.epilogue.features), sum_dtype)
+    _epilogue(dtype, kind, args.epilogue, sums.astype(FLOAT32, copy=False))
 
 
 def embed(dtype: DType, args: Any) -> None:
@@ -85,49 +86,12 @@ def embed(dtype: DType, args: Any) -> None:
     _epilogue(dtype, EpilogueKind.ADD, epilogue, chosen.astype(FLOAT32))
 
 
-def splitmix(bits: HostArray) -> HostArray:
-    bits = bits * 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    mixed: HostArray = bits ^ (bits >> 31)
-    return mixed
-
-
-def _race(key: HostArray, entrants: HostArray, weights: HostArray) -> int:
-    """The index of the winner. Each entrant has a random number of its own."""
-    uniform = ((splitmix(key + entrants.astype(np.uint64)) >> 24) + 0.5) / 2**40
-    return int(np.argmax(weights / -np.log1p(-uniform)))
-
-
-def _draw(logits: HostArray, params: Any, length: int) -> int:
-    scores = (logits.astype(np.float64) - logits.max()) / params["temperature"]
-    ranked = np.sort(scores[scores >= -_REACH])[::-1]
-    if 0 < params["top_k"] < len(ranked):
-        ranked = ranked[ranked >= ranked[params["top_k"] - 1]]
-    mass = np.exp(ranked).cumsum()
-    threshold = ranked[mass.searchsorted(params["top_p"] * mass[-1]) if params["top_p"] < 1 else -1]
-    tokens = np.flatnonzero(scores >= threshold)
-    weights, (rounds, threads) = np.exp(scores[tokens]), np.divmod(tokens // 4, _THREADS)
-    buckets, members = rounds // 8 * _THREADS + threads, rounds % 8 * 4 + tokens % 4
-    key = splitmix(splitmix(np.array([params["seed"]]).view(np.uint64)) + length)
-    masses = np.bincount(buckets, weights)
-    inside = buckets == _race(key, _BUCKET + np.arange(len(masses)), masses)
-    return int(tokens[inside][_race(key, members[inside], weights[inside])])
-
-
-def sample(params_dtype: DType, args: Any) -> None:
-    lengths, tokens = (numpy_at(each, (args.rows,), INT32) for each in (args.lengths, args.tokens))
-    history = numpy_at(args.history, (args.rows, args.history_size), INT32)
-    sampling = numpy_at(args.sampling, (args.rows,), params_dtype)
-    for row in np.flatnonzero(lengths > 0):
-        params, length = sampling[row], int(lengths[row])
-        logits = np.fmax(numpy_at(args.logits, (args.rows, args.pitch), FLOAT32)[row], -np.inf)
-        token = int(logits.argmax())
-        if not np.isfinite(logits[token]):
-            token = -1
-        elif params["temperature"] > 0:
-            token = _draw(logits, params, length)
-        tokens[row] = history[row, length % args.history_size] = token
-        if token < 0 or token in params["stop_tokens"] or length >= params["last_length"]:
-            lengths[row] = 0
-            numpy_at(args.ended, (1,), INT32)[0] = 1
+def gather(args: Any) -> None:
+    tokens = numpy_at(args.chosen, (args.rows,), INT32)
+    for target, source, size in (
+        (args.attended, args.all_attended, args.attended_bytes),
+        (args.residual, args.all_residual, args.residual_bytes),
+    ):
+        chosen = numpy_at(source, (args.tokens, size), UINT8).take(tokens, axis=0, mode="clip")
+        numpy_at(target, chosen.shape, UINT8)[:] = chosen
+    numpy_at(args.squares, (args.rows, SQUARE_PARTS), FLOAT32)[:] = 0

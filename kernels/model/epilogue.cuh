@@ -1,4 +1,4 @@
-// The GEMV's epilogue, for two adjacent features of one row at a time. Weights are stored
+// A projection's epilogue, for two adjacent features of one row at a time. Weights are stored
 // so that a gate lies beside its up feature, and a query or key feature beside its RoPE partner.
 //
 // RMSNorm has no pass of its own. Whoever writes the residual also writes it times the next norm's
@@ -77,20 +77,30 @@ struct Pair {
     return {sums.x * scale + vector.x, sums.y * scale + vector.y};
   }
 
+  // From what `scaled` gave to what `out` takes, which for kActivate is one number.
+  float2 finished(float2 value) const {
+    if constexpr (kEpilogue == kRotate) {
+      return {value.x * other.x - value.y * other.y, value.y * other.x + value.x * other.y};
+    } else if constexpr (kEpilogue == kActivate) {
+      return {__fdividef(value.x, 1 + __expf(-value.x)) * value.y, 0};
+    } else {
+      return {value.x * vector.x, value.y * vector.y};
+    }
+  }
+
   // Takes what `scaled` gave.
   void store(const Epilogue& epilogue, int row, int feature, float2 value) const {
     T* const out = reinterpret_cast<T*>(epilogue.out) + row * epilogue.pitch;
     if constexpr (kEpilogue == kStore) {
       float* const wide = reinterpret_cast<float*>(epilogue.out) + row * epilogue.pitch + feature;
       store_pair(wide, {value.x, feature + 1 < epilogue.features ? value.y : minus_infinity()});
-    } else if constexpr (kEpilogue == kRotate) {
-      store_pair(out + feature,
-                 {value.x * other.x - value.y * other.y, value.y * other.x + value.x * other.y});
     } else if constexpr (kEpilogue == kActivate) {
-      out[feature / 2] = T(__fdividef(value.x, 1 + __expf(-value.x)) * value.y);
+      out[feature / 2] = T(finished(value).x);
     } else {
-      store_pair(epilogue.residual + row * epilogue.features + feature, value);
-      store_pair(out + feature, {value.x * vector.x, value.y * vector.y});
+      if constexpr (kEpilogue == kAdd) {
+        store_pair(epilogue.residual + row * epilogue.features + feature, value);
+      }
+      store_pair(out + feature, finished(value));
     }
   }
 };

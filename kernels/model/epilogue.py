@@ -1,4 +1,4 @@
-"""The GEMV's epilogue: the struct of epilogue.cuh."""
+"""A projection's epilogue: the struct of epilogue.cuh."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,207 +1,142 @@
-// Chooses each live row's next token, and retires the row if that is its last. Grid: rows, of 32
-// warps each.
-//
-// Nothing is sorted. Top-k and top-p each come down to a least logit, found by bisection. A thread
-// owns buckets of 32 logits and keeps each bucket's maximum, so a probe near the top reads almost
-// nothing. The draw is two Gumbel races: among the buckets by their mass, then within the winner.
-#include "epilogue.cuh"
+// Chooses each live row's next token, scores it, and retires the row if that is its last. Grid:
+// rows, of 32 warps each. A row's results depend on no other row.
+#include "../common/pdl.cuh"
+#include "logits.cuh"
 
 namespace stepgraph {
 
+constexpr int kMaxAlternatives = 20;
+constexpr float kReach = 32;  // a token this far below the best, in log-probability, is never drawn
+
 struct SamplingParams {
   long long seed;
+  // With penalties, [2][pitch]. First, twice each token's count in the reply, plus 1 if it is in
+  // the prompt. Then room for the penalised logits.
+  int* counts;
   float temperature;  // 0 is greedy
   float top_p;
+  float min_p;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
   int top_k;            // 0 is off
+  int scored;           // whether to store log-probabilities
+  int alternatives;     // how many of the likeliest tokens to store, if `scored`
+  int forced;           // the token is not chosen, but given in `tokens`
+  int first_length;     // the row's results for this length go to step 0
   int last_length;      // the row ends with the step that has this length
   int stop_tokens[32];  // padded with -1
+};
+
+struct Alternative {
+  int token;  // -1 if no more have a finite logit
+  float logprob;
 };
 
 struct SampleArguments {
   const float* logits;  // [row][pitch], with minus infinity past the vocabulary
   const SamplingParams* sampling;
   int* lengths;
-  int* tokens;   // -1 if the logits were not finite
-  int* history;  // [row][length % history_size]
-  int* ended;    // set if any row retires
+  int* tokens;                // -1 if the logits were not finite
+  int* made;                  // each row's steps so far
+  int* history;               // [step][row], as are the next two
+  float* logprobs;            // before penalties, temperature and cuts
+  Alternative* alternatives;  // kMaxAlternatives of each, likeliest first
+  int* countdown;             // of rows that retire
+  int* ended;                 // set when `countdown` reaches 0
   int rows;
   int pitch;  // a multiple of 4
-  int history_size;
+  int history_steps;
+  int history_rows;
 };
 
-constexpr int kSampleThreads = 1024;
-constexpr float kReach = 32;  // a token this far below the best, in log-probability, is never drawn
-
-// Every thread gets `join` over the block's values, in a fixed order.
-template <class Join>
-float2 join_block(float2 value, Join join) {
-  __shared__ float2 warps[32];
-  const auto join_warp = [&] {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      value = join(value, float2{__shfl_xor_sync(kAllLanes, value.x, distance),
-                                 __shfl_xor_sync(kAllLanes, value.y, distance)});
-    }
+// Returns the penalised logits, which the whole block may then read.
+inline const float* penalise(const float* logits, int pitch, const SamplingParams& params) {
+  const float repetition = params.repetition_penalty, presence = params.presence_penalty;
+  const float frequency = params.frequency_penalty;
+  const auto one = [&](float logit, int seen) {
+    if (seen) logit = logit > 0 ? __fdividef(logit, repetition) : logit * repetition;
+    return seen > 1 ? logit - frequency * (seen / 2) - presence : logit;
   };
-  join_warp();
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = warps[threadIdx.x % 32];
-  __syncthreads();
-  join_warp();
-  return value;
-}
-
-// Of (score, index) pairs, the one with the highest score, then the lowest index.
-inline float2 better(float2 a, float2 b) { return a.x > b.x || (a.x == b.x && a.y < b.y) ? a : b; }
-inline float2 best_of_block(float2 entry) {
-  return join_block(entry, [](float2 a, float2 b) { return better(a, b); });
-}
-
-inline unsigned long long mix(unsigned long long bits) {  // SplitMix64
-  bits *= 0x9e3779b97f4a7c15ull;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
-  return bits ^ (bits >> 31);
-}
-
-// The winners have the smallest uniform numbers, which a float holds most finely.
-inline float gumbel(unsigned long long key, int index) {
-  const float uniform = fminf((float(mix(key + index) >> 24) + 0.5f) * 0x1p-40f, 1 - 0x1p-24f);
-  return -logf(-log1pf(-uniform));
-}
-
-struct Logits {
-  const float* row;
-  int pitch;
-  float temperature;
-  float* maxima;  // of the buckets
-  float best;
-
-  // A bucket is every 1024th run of four tokens, eight times, so that a warp's loads are adjacent.
-  static int token(int bucket, int member) {
-    const int round = bucket / kSampleThreads * 8 + member / 4;
-    return 4 * (round * kSampleThreads + bucket % kSampleThreads) + member % 4;
+  int* const counts = params.counts;
+  float* const penalised = reinterpret_cast<float*>(counts + pitch);
+  for (int first = 4 * threadIdx.x; first < pitch; first += 4 * kSampleThreads) {
+    const float4 raw = *reinterpret_cast<const float4*>(logits + first);
+    const int4 seen = *reinterpret_cast<const int4*>(counts + first);
+    *reinterpret_cast<float4*>(penalised + first) = {one(raw.x, seen.x), one(raw.y, seen.y),
+                                                     one(raw.z, seen.z), one(raw.w, seen.w)};
   }
+  __syncthreads();
+  return penalised;
+}
 
-  template <class Visit>
-  void each_bucket(Visit visit) const {
+// Each thread offers its best, and only the one whose offer was taken looks again.
+inline void rank(const Logits& logits, float log_mass, int count, Alternative* ranked) {
+  float2 offer = {}, winner = {-minus_infinity(), -1};
 #pragma unroll 1
-    for (int bucket = threadIdx.x; token(bucket, 0) < pitch; bucket += kSampleThreads)
-      visit(bucket);
+  for (int i = 0; i < count; ++i) {
+    if (!i || offer.y == winner.y) offer = logits.own_best_after(winner);
+    winner = best_of_block(offer);
+    if (!threadIdx.x) ranked[i] = {int(winner.y), winner.x - logits.best - log_mass};
   }
+}
 
-  template <class Visit>
-  void each_logit(int bucket, Visit visit) const {
-    const float none = minus_infinity();
-    const int start = token(bucket, 0);
-    float4 runs[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int first = start + token(0, 4 * i);
-      runs[i] = {none, none, none, none};
-      if (first < pitch) runs[i] = *reinterpret_cast<const float4*>(row + first);
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int first = start + token(0, 4 * i);
-      visit(runs[i].x, first), visit(runs[i].y, first + 1);
-      visit(runs[i].z, first + 2), visit(runs[i].w, first + 3);
-    }
+inline int draw(const Logits& logits, const SamplingParams& params, int length) {
+  const float reach = params.min_p > 0 ? fminf(-logf(params.min_p), kReach) : kReach;
+  float threshold = fmaxf(logits.best - reach * logits.temperature, kLowest);
+  if (params.top_k) threshold = logits.cutoff(threshold, false, params.top_k);
+  if (params.top_p < 1) {
+    threshold = logits.cutoff(threshold, true, params.top_p * logits.measure(threshold).y);
   }
-
-  // Returns the greedy token, or -1.
-  int scan() {
-    float top = minus_infinity();
-    int index = 0;
-    each_bucket([&](int bucket) {
-      float highest = minus_infinity();
-      each_logit(bucket, [&](float logit, int token) {
-        highest = fmaxf(highest, logit);
-        if (logit > top) top = logit, index = token;
-      });
-      maxima[bucket] = highest;
-    });
-    const float2 winner = best_of_block({top, float(index)});
-    best = winner.x;
-    return isfinite(best) ? int(winner.y) : -1;
-  }
-
-  float log_weight(float logit) const { return (logit - best) * (1 / temperature); }
-
-  // The count and the mass of a bucket's logits from `threshold` up.
-  float2 measure(int bucket, float threshold) const {
-    float2 total = {};
-    if (maxima[bucket] < threshold) return total;
-    each_logit(bucket, [&](float logit, int) {
-      if (logit >= threshold) total = {total.x + 1, total.y + __expf(log_weight(logit))};
-    });
-    return total;
-  }
-
-  float2 measure(float threshold) const {
-    const auto add = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
-    float2 total = {};
-    each_bucket([&](int bucket) { total = add(total, measure(bucket, threshold)); });
-    return join_block(total, add);
-  }
-
-  // Raises `threshold` to keep the fewest logits whose count or mass reaches `wanted`, with ties.
-  float cutoff(float threshold, bool by_mass, float wanted) const {
-    float above = nextafterf(best, -kLowest), kept = kMaxInt, too_few = 0;
-    while (kept - too_few > 1) {
-      // Probes descend from the top in doubling steps before they halve the interval.
-      float probe = fmaxf(threshold / 2 + above / 2, 2 * above - best - 1);
-      if (probe >= above) probe = nextafterf(above, minus_infinity());
-      if (probe <= threshold) break;
-      const float2 found = measure(probe);
-      if ((by_mass ? found.y : found.x) >= wanted) {
-        threshold = probe, kept = found.x;
-      } else {
-        above = probe, too_few = found.x;
-      }
-    }
-    return threshold;
-  }
-
-  int draw(float threshold, unsigned long long key) const {
-    float2 entry = {minus_infinity(), 0};
-    each_bucket([&](int bucket) {
-      const float mass = measure(bucket, threshold).y;
-      if (mass > 0) entry = better(entry, {logf(mass) + gumbel(key, 32 + bucket), float(bucket)});
-    });
-    const int member = threadIdx.x % 32, mine = token(best_of_block(entry).y, member);
-    const float logit = mine < pitch ? row[mine] : minus_infinity();
-    const float score =
-        logit >= threshold ? log_weight(logit) + gumbel(key, member) : minus_infinity();
-    return best_of_block({score, float(mine)}).y;
-  }
-};
+  return logits.draw(threshold, mix(mix(params.seed) + length));
+}
 
 template <class Config>
 __global__ void __launch_bounds__(kSampleThreads, 1)
     sample(const __grid_constant__ SampleArguments args) {
   wait_then_release();
   const int row = blockIdx.x, length = args.lengths[row];
-  const SamplingParams& params = args.sampling[row];
-  const float top_p = params.top_p;
-  const int top_k = params.top_k, last_length = params.last_length;
-  const int stop_token = params.stop_tokens[threadIdx.x % 32];
   if (length <= 0) return;
 
   __shared__ float maxima[Config::kMaxTokens / 32];
-  Logits logits = {args.logits + row * args.pitch, args.pitch, params.temperature, maxima};
-  int token = logits.scan();
-  if (token >= 0 && logits.temperature > 0) {
-    float threshold = fmaxf(logits.best - kReach * logits.temperature, kLowest);
-    if (top_k) threshold = logits.cutoff(threshold, false, top_k);
-    if (top_p < 1) threshold = logits.cutoff(threshold, true, top_p * logits.measure(threshold).y);
-    token = logits.draw(threshold, mix(mix(params.seed) + length));
+  __shared__ SamplingParams params;
+  __shared__ float raw_best, log_mass;  // thread 0's, kept here to spare registers
+  if (threadIdx.x < sizeof(params) / 4) {
+    reinterpret_cast<int*>(&params)[threadIdx.x] =
+        reinterpret_cast<const int*>(args.sampling + row)[threadIdx.x];
   }
-  const bool ends = __syncthreads_or(token < 0 || token == stop_token || length >= last_length);
+  const float* const raw = args.logits + 1ll * row * args.pitch;
+  Logits logits = {raw, args.pitch, 1, maxima};
+  int token = logits.scan();  // whose barriers also publish `params`
+  const auto step = [&] { return unsigned(length - params.first_length) % args.history_steps; };
+  const auto place = [&] { return step() * args.history_rows + row; };
+  if (token >= 0 && params.scored) {
+    const float total = logf(logits.measure(kLowest).y);
+    if (!threadIdx.x) raw_best = logits.best, log_mass = total;
+    rank(logits, total, params.alternatives, args.alternatives + place() * kMaxAlternatives);
+  }
+  if (token >= 0 && params.counts) {
+    logits.row = penalise(raw, args.pitch, params);
+    token = logits.scan();
+  }
+  logits.temperature = params.temperature;
+  if (token >= 0 && params.forced) {
+    token = args.tokens[row];
+  } else if (token >= 0 && logits.temperature > 0) {
+    token = draw(logits, params, length);
+  }
+  const bool stops = token == params.stop_tokens[threadIdx.x % 32];
+  const bool ends = __syncthreads_or(token < 0 || stops || length >= params.last_length);
   if (threadIdx.x) return;
-  args.tokens[row] = args.history[row * args.history_size + length % args.history_size] = token;
-  if (ends) args.lengths[row] = 0, *args.ended = 1;
+  args.tokens[row] = args.history[place()] = token;
+  args.made[row] = step() + 1;
+  if (params.scored) {
+    args.logprobs[place()] = token < 0 ? not_a_number() : raw[token] - raw_best - log_mass;
+  }
+  if (token >= 0 && params.counts) params.counts[token] += 2;
+  if (!ends) return;
+  args.lengths[row] = 0;
+  if (atomicAdd(args.countdown, -1) == 1) *args.ended = 1;
 }
 
 }  // namespace stepgraph

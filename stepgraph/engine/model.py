@@ -8,9 +8,10 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self, TypeVar
 
-from stepgraph.engine.layers.decoder import MAX_STEPS, Decoder, decoder_templates
-from stepgraph.engine.layers.forward import PAGE_SIZE
-from stepgraph.engine.layers.prefiller import Prefiller, prefiller_templates
+from stepgraph.engine.layers.decoder import Decoder
+from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, window_pages
+from stepgraph.engine.layers.limits import MAX_BATCH, MAX_STEPS, Limits
+from stepgraph.engine.layers.prefiller import Prefiller
 from stepgraph.engine.loading.loader import Loader
 from stepgraph.engine.loading.update import checked_writes
 from stepgraph.engine.loading.weights import ModelWeights
@@ -22,9 +23,6 @@ from stepgraph.engine.request import Request
 from stepgraph.engine.scheduler import Scheduler
 from stepgraph.engine.text.tokenizer import Text
 from stepgraph.graphs.capture.graph import Graph
-from stepgraph.kernels.model.gemv import MAX_ROWS
-from stepgraph.runtime.arrays.array import Array
-from stepgraph.runtime.jit.template import load
 from stepgraph.runtime.scalars import checked_flag, checked_integer
 
 Key = TypeVar("Key")
@@ -34,17 +32,19 @@ _GPU_STEPS = 16  # of a run: a few words of text, for host work of under 1% of t
 
 
 class Model:
-    """A language model with its KV cache and its recorded decode step. Make one with `load`."""
+    """A language model with its KV cache and its recorded steps. Make one with `load`."""
 
     def __init__(
-        self, weights: ModelWeights, text: Text, kv_cache: Array, max_batch: int, max_length: int
+        self, weights: ModelWeights, text: Text, kv_cache: KvCache, limits: Limits
     ) -> None:
-        templates = decoder_templates(weights, max_batch) + prefiller_templates(weights.dtype)
-        load(templates, weights.device)
-        decoder = Decoder(weights, kv_cache, max_batch, max_length)
-        prefiller = Prefiller(weights, kv_cache, max_batch, max_length, decoder.stream)
-        self._scheduler: Scheduler | None = Scheduler(decoder, prefiller, kv_cache.shape[2])
-        self._encoder = Encoder(text, weights.architecture.vocab_size, max_length)
+        decoder = Decoder(weights, kv_cache, limits)
+        prefiller = Prefiller(decoder)
+        if weights.device.is_gpu:  # the CPU records each size on first use, which costs it little
+            prefiller.record_all()
+            for size in decoder.sizes:
+                decoder.step(size)
+        self._scheduler: Scheduler | None = Scheduler(decoder, prefiller)
+        self._encoder = Encoder(text, weights.architecture.vocab_size, limits.max_length)
         self._steps = _GPU_STEPS if weights.device.is_gpu else 1
         # A thread that steps in a loop would always win `_lock` back. So `submit` and `close` hold
         # `_turnstile` while they wait, and each step passes through it first.
@@ -61,31 +61,51 @@ class Model:
         max_length: int | None = None,
         cache_tokens: int | None = None,
         revision: str | None = None,
+        kv_dtype: Any = None,
+        batch_invariant: bool = False,
     ) -> Self:
-        """Reads a folder, or downloads a Hugging Face name, then compiles and records the step.
+        """Reads a folder, or downloads a Hugging Face name, then compiles and records the steps.
 
         `dtype` is bfloat16 (a GPU's default) or float32 (the CPU's). `max_length` bounds a prompt
         with its reply. The KV cache holds `cache_tokens`, by default `max_batch * max_length`.
-        `revision` is a name's branch, tag or commit.
+        `revision` is a name's branch, tag or commit. `kv_dtype` may be "float8_e4m3fn". With
+        `batch_invariant`, a request's results depend only on its prompt, settings and seed.
         """
-        max_batch = checked_integer(plain(max_batch), "max_batch", 1, MAX_ROWS)
+        max_batch = checked_integer(plain(max_batch), "max_batch", 1, MAX_BATCH)
+        invariant = checked_flag(plain(batch_invariant), "batch_invariant")
         if cache_tokens is not None:
             cache_tokens = checked_integer(plain(cache_tokens), "cache_tokens", 1)
-        loader = Loader(model, device=device, dtype=dtype, max_length=max_length, revision=revision)
-        return cls._from_loader(loader, max_batch, cache_tokens, progress=False)
+        loader = Loader(
+            model,
+            device=device,
+            dtype=dtype,
+            max_length=max_length,
+            revision=revision,
+            kv_dtype=kv_dtype,
+        )
+        return cls._from_loader(loader, max_batch, cache_tokens, invariant, progress=False)
 
     @classmethod
     def _from_loader(
-        cls, loader: Loader, max_batch: int, cache_tokens: int | None, *, progress: bool
+        cls,
+        loader: Loader,
+        max_batch: int,
+        cache_tokens: int | None,
+        invariant: bool,
+        *,
+        progress: bool,
     ) -> Self:
         kv_cache = loader.kv_cache(max_batch, cache_tokens)
         weights, encoder = loader.weights(progress=progress), loader.encoder
-        return cls(weights, encoder.text, kv_cache, max_batch, encoder.max_length)
+        return cls(
+            weights, encoder.text, kv_cache, Limits(max_batch, encoder.max_length, invariant)
+        )
 
     @property
     def graph(self) -> Graph:
-        """The decode step's recording, to look at. Only the model may replay or close it."""
-        return self._open().decoder.graph
+        """A full batch's decode step, to look at. Only the model may replay or close it."""
+        with self._turnstile, self._lock:
+            return self._open().decoder.graph
 
     @property
     def tokenizer(self) -> Any:
@@ -104,12 +124,20 @@ class Model:
         stop_tokens: int | Iterable[int] | None = None,
         stop: str | Sequence[str] | None = (),
         template: Mapping[str, Any] | None = None,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
     ) -> Request:
         """Queues a request and returns at once. It runs once it has a row and pages.
 
         `prompt` is text to continue, token ids, or chat messages with "role" and "content".
         `stop_tokens` replaces the model's end tokens, and a string of `stop` ends the reply too.
-        `template` has further variables for the chat template.
+        `template` has further variables for the chat template. Log-probabilities are the model's
+        own, before penalties, temperature and cuts. With `prompt_logprobs`, `max_tokens` may be 0.
         """
         options = self._encoder.options(
             max_tokens=max_tokens,
@@ -120,6 +148,13 @@ class Model:
             stop_tokens=stop_tokens,
             stop=stop,
             template=template,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logprobs=logprobs,
+            top_logprobs=top_logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
         return self._enqueue(self._fitting(self._encoder.encode(prompt, options)))
 
@@ -169,12 +204,12 @@ class Model:
         """Replaces some or all weights in place, by the checkpoint's names, and waits for that.
 
         All are checked before any is written. Open requests go on with the new weights, and keep
-        the KV cache that the old ones made.
+        the KV cache that the old ones made. The prefix cache is emptied.
         """
         writes = checked_writes(self._open().decoder.weights, tensors)
         with self._turnstile, self._lock:
             scheduler = self._open()
-            scheduler.collect()  # so that requests hold every token of the old weights
+            scheduler.retire_weights()
             for write in writes:
                 write.run(scheduler.decoder.stream)
 
@@ -183,10 +218,10 @@ class Model:
         with self._turnstile, self._lock:
             if (scheduler := self._scheduler) is None:
                 return
-            for reply in filter(None, [*scheduler.rows, *scheduler.waiting]):
+            for reply in *(row.reply for row in scheduler.rows), *scheduler.waiting:
                 reply.cancel()
             self._scheduler = None
-        scheduler.decoder.close()
+        scheduler.close()
 
     def __enter__(self) -> Self:
         return self
@@ -207,11 +242,13 @@ class Model:
             return self._scheduler is not None and self._scheduler.step(steps or self._steps)
 
     def _fitting(self, prompt: Prompt) -> Prompt:
-        if prompt.last_length > (capacity := self._open().pool.pages * PAGE_SIZE):
-            raise ValueError(
-                f"the prompt and max_tokens need {prompt.last_length:,} tokens of cache, but "
-                f"cache_tokens is {capacity:,}"
-            )
+        for window, pages in self._open().decoder.kv_cache.pages.items():
+            seen = window_pages(window) * PAGE_SIZE if window else prompt.last_length
+            if (needed := min(prompt.last_length, seen)) > pages * PAGE_SIZE:
+                raise ValueError(
+                    f"the prompt and max_tokens need {needed:,} tokens of cache, but "
+                    f"cache_tokens is {pages * PAGE_SIZE:,}"
+                )
         return prompt
 
     def _enqueue(self, prompt: Prompt) -> Request:
@@ -225,7 +262,7 @@ class Model:
         self, prompts: Iterable[tuple[Key, Prompt]]
     ) -> Generator[tuple[Key, Request], None, None]:
         """Yields requests as they end, and holds few at a time. Closing it cancels those."""
-        unread, most = iter(prompts), 2 * len(self._open().rows)  # a step may refill every row
+        unread, most = iter(prompts), 2 * self._open().max_batch  # a step may refill every row
         held: dict[Request, Key] = {}
         try:
             while True:

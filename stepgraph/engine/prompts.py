@@ -60,11 +60,11 @@ class Encoder:
         tokens = checked_tokens(prompt, "prompt", self.vocab_size, self.max_length)
         if not tokens:
             raise ValueError("prompt has no tokens")
-        if len(tokens) >= self.max_length:
+        if len(tokens) + min(options.max_tokens, 1) > self.max_length:
             count = f"{len(prompt):,}" if isinstance(prompt, Sized) else f"at least {len(tokens):,}"
+            fault = "leaves no room for a reply" if options.max_tokens else "is too many"
             raise ValueError(
-                f"prompt has {count} tokens, which leaves no room for a reply: max_length is "
-                f"{self.max_length:,}"
+                f"prompt has {count} tokens, which {fault}: max_length is {self.max_length:,}"
             )
         # The reply's last token is never put in the KV cache.
         return Prompt(tokens, options, min(len(tokens) + options.max_tokens, self.max_length) - 1)

@@ -9,12 +9,16 @@ from stepgraph.engine.reply import Reply
 class Request:
     """Made by `Model.submit`. Iterating over it runs the model, and yields the reply's text.
 
-    It is cancelled once nothing refers to it or to its `tokens`.
+    It is cancelled once nothing refers to it or to one of its lists. Log-probabilities that were
+    not asked for are None.
     """
 
     def __init__(self, reply: Reply, step: Callable[[], object]) -> None:
         self.prompt_tokens = reply.prompt
         self.tokens = reply.tokens  # this reference keeps the reply wanted
+        self.logprobs = reply.logprobs if reply.options.scored else None
+        self.top_logprobs = reply.top_logprobs if reply.options.top_logprobs else None
+        self.prompt_logprobs = reply.prompt_logprobs if reply.options.prompt_logprobs else None
         self._reply, self._step = reply, step
 
     @property
@@ -51,8 +55,9 @@ class Request:
 
     def _has_ended(self) -> bool:
         if (reason := self.reason) == "error":
+            scoring = self._reply.unscored(len(self.prompt_tokens))
+            place = "the prompt" if scoring else f"the reply's token {len(self.tokens)}"
             raise FloatingPointError(
-                f"the logits of the reply's token {len(self.tokens)} were not finite: the weights "
-                "may be damaged"
+                f"the logits of {place} were not finite: the weights may be damaged"
             )
         return reason is not None

@@ -1,102 +1,181 @@
-"""Continuous batching: rows and KV cache pages for requests, first come first served."""
+"""Continuous batching: which requests run, and how far, first come first served."""
 
 from collections import deque
-
-import numpy as np
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stepgraph.engine.layers.decoder import Decoder
-from stepgraph.engine.layers.forward import PAGE_SIZE
+from stepgraph.engine.layers.kv_cache import PAGE_SIZE
 from stepgraph.engine.layers.prefiller import Prefiller
+from stepgraph.engine.pages import Pages, Row
 from stepgraph.engine.reply import Reply
-from stepgraph.graphs.cache.allocator import OutOfPages
-from stepgraph.graphs.cache.page_pool import PagePool
-from stepgraph.kernels.model.launch import SAMPLING_PARAMS
-from stepgraph.runtime.arrays.dtypes import INT32, HostArray
+from stepgraph.engine.runs import DecodeRun, MixedRun
+from stepgraph.runtime.cuda.memory import ceil_div
+
+# While requests wait, a run stops once one row in this many has ended. Each stop idles the GPU.
+_REFILL_SHARE = 16
 
 
 class Scheduler:
-    """A request takes all the pages that it may need as it joins, so none is ever preempted.
+    """Rows take pages as they grow. When there are none, the youngest goes back to the queue.
 
-    The pool's sequences are the rows' numbers. Wherever Ctrl-C ends a step, the next goes on from
-    `rows`: it frees the pages of empty rows, and sends the device what the host knows.
+    The device keeps nothing between runs but the KV cache and the penalties' counts. So wherever
+    Ctrl-C ends a step, the next can start over from the requests' tokens.
     """
 
-    def __init__(self, decoder: Decoder, prefiller: Prefiller, pages: int) -> None:
-        self.decoder, self._prefiller = decoder, prefiller
-        self.pool = PagePool(pages, PAGE_SIZE)
+    def __init__(self, decoder: Decoder, prefiller: Prefiller) -> None:
+        self.decoder, self.prefiller = decoder, prefiller
+        self.max_batch = decoder.limits.max_batch
+        self.pages = Pages(decoder.kv_cache.pages, self.max_batch)
         self.waiting: deque[Reply] = deque()
-        self.rows: list[Reply | None] = [None] * len(decoder.lengths)
-        self._sweep_at = len(self.rows)  # a length of `waiting`
-        self._to_prefill: set[int] = set()  # rows whose prompts are not yet in the KV cache
-        self._changed = False  # the device's rows are not `rows`
-        self._running: HostArray | None = None  # the lengths that a run in flight began with
+        self.rows: list[Row] = []  # oldest first
+        self._sweep_at = self.max_batch  # a length of `waiting`
+        self._run: DecodeRun | MixedRun | None = None  # in flight
+        self._intact = True
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether some prompt is not yet enqueued whole."""
+        return bool(self.waiting) or any(x.stored < len(x.reply.prompt) for x in self.rows)
 
     def add(self, reply: Reply) -> None:
         """A step looks only at the queue's head. The rest is swept here, each time it doubles."""
         if len(self.waiting) >= self._sweep_at:
             self.waiting = deque(filter(Reply.is_wanted, self.waiting))
-            self._sweep_at = 2 * len(self.waiting) + len(self.rows)
+            self._sweep_at = 2 * len(self.waiting) + self.max_batch
         self.waiting.append(reply)
 
     def step(self, steps: int) -> bool:
-        """On a GPU it returns with the next run in flight, so the caller's work overlaps that."""
-        self.collect()
-        self._admit()
-        if not any(self.rows):
-            return False
-        if self._to_prefill:
-            self._prefill()
-        lengths = np.array([each.length if each else 0 for each in self.rows], INT32)
-        if self._changed:
-            self._send(lengths)
-        self._changed = True  # if the run is interrupted, it is done again from what the host knows
-        self.decoder.run(steps)
-        self._running, self._changed = lengths, False
-        if not self.decoder.weights.device.is_gpu:
-            self.collect()
-        return any(self.rows) or bool(self.waiting)
+        """Mixed steps while there are prompts, then a loop for the rest of `steps`.
 
-    def collect(self) -> None:
-        """Waits for the run in flight, hands out its tokens, and frees the rows that have ended."""
-        if self._running is not None:
-            tokens = self.decoder.collect(self._running).tolist()
-            self._running, changed, self._changed = None, self._changed, True
-            for reply, new in zip(self.rows, tokens, strict=True):
-                if reply:
-                    reply.take(new)
-            self._changed = changed
-        for row, reply in enumerate(self.rows):
-            if reply and not reply.is_wanted():
-                self.rows[row], self._changed = None, True
-            if not self.rows[row] and row in self.pool:
-                self.pool.free(row)
+        On a GPU it returns with the last of them in flight, so the caller's work overlaps that.
+        """
+        with self._changing():
+            for left in range(steps, 0, -1):
+                self._collect()
+                counts = self._admit(self._continue())
+                if not self.rows:
+                    break
+                if all(row.stored == row.reply.length - 1 for row in self.rows):
+                    self._decode(left)
+                    break
+                self._run = MixedRun(self.decoder, self.prefiller, self.pages, self.rows, counts)
+            if not self.decoder.weights.device.is_gpu:
+                self._collect()
+        return bool(self.rows or self.waiting)
 
-    def _admit(self) -> None:
-        while self.waiting:
-            reply = self.waiting[0]
-            if reply.is_wanted() and reply not in self.rows:
-                if None not in self.rows:
-                    return
-                try:
-                    self.pool.add(row := self.rows.index(None), reply.last_length)
-                except OutOfPages:
-                    return
-                self._to_prefill.add(row)
-                self.rows[row], self._changed = reply, True
-            self.waiting.popleft()
+    def retire_weights(self) -> None:
+        """Hands out all that the present weights have made, and empties the prefix cache."""
+        with self._changing():
+            self._collect()
+            self._forget()
 
-    def _prefill(self) -> None:
-        """A prompt's last token is left to the decode step, which makes the first logits."""
-        joined = {row: reply for row in sorted(self._to_prefill) if (reply := self.rows[row])}
-        prompts = [each.prompt[:-1] for each in joined.values()]
-        self._prefiller.store(prompts, self.pool.tables(joined)[1])
-        self._to_prefill.clear()
+    def close(self) -> None:
+        self.decoder.close()
+        self.prefiller.close()
 
-    def _send(self, lengths: HostArray) -> None:
-        tokens, sampling = np.zeros_like(lengths), np.zeros(len(lengths), SAMPLING_PARAMS)
-        for row, reply in enumerate(self.rows):
-            if reply:
-                tokens[row] = (reply.tokens or reply.prompt)[-1]
-                sampling[row] = reply.sampling
-        _, table = self.pool.tables(row if each else None for row, each in enumerate(self.rows))
-        self.decoder.set_rows(tokens, lengths, sampling, table)
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        if not self._intact:
+            self.decoder.cancel()
+            self.waiting = deque(dict.fromkeys([*(x.reply for x in self.rows), *self.waiting]))
+            self.rows, self._run = [], None
+            self.pages = Pages(self.decoder.kv_cache.pages, self.max_batch)
+        self._intact = False
+        yield
+        self._intact = True
+
+    def _forget(self) -> None:
+        for row in self.rows:
+            row.publishable = False
+        self.pages.forget()
+
+    def _collect(self) -> None:
+        """Waits for the run in flight, hands out its results, and frees the rows that ended."""
+        if self._run is not None:
+            self._run.collect()
+            self._run = None
+        kept = []
+        for row in self.rows:
+            if row.reply.is_wanted():
+                self.pages.slide(row)
+                kept.append(row)
+                continue
+            if row.reply.reason == "error":  # pages that it published may hold NaN
+                self._forget()
+            self._release(row)
+        self.rows = kept
+
+    def _release(self, row: Row) -> None:
+        self.pages.publish(row)
+        self.pages.release(row)
+
+    def _continue(self) -> list[int]:
+        """Finds pages for each running row's next tokens, and returns how many those are."""
+        rows, pages, counts = self.rows, self.pages, list[int]()
+        spare = self.prefiller.max_tokens - len(rows)  # beyond a token for each
+        while len(counts) < len(rows):
+            row = rows[len(counts)]
+            count = min(row.reply.known - row.stored, 1 + spare)
+            if row.stored + count > row.reserved:
+                if not (count := min(count, pages.room(row))):
+                    self.waiting.appendleft(rows[-1].reply)
+                    self._release(rows.pop())
+                    continue
+                pages.reserve([(row, row.stored + count)])
+            counts.append(count)
+            spare -= count - 1
+        return counts
+
+    def _admit(self, counts: list[int]) -> list[int]:
+        """Lets requests join while there are rows, pages and tokens of the step for them.
+
+        One whose next page this step computes for another row is passed over, and finds that page
+        in the prefix cache a step later.
+        """
+        rows, pages, waiting = self.rows, self.pages, self.waiting
+        budget, passed = self.prefiller.max_tokens - sum(counts), 0
+        coming = {_next_page(row) for row, n in zip(rows, counts, strict=True) if n >= PAGE_SIZE}
+        while budget and passed < len(waiting) and len(rows) + passed < self.max_batch:
+            if not (reply := waiting[passed]).is_wanted():
+                del waiting[passed]
+                continue
+            pages.start(row := Row(reply), reply.sequence(0, reply.reusable))
+            if row.stored + PAGE_SIZE <= reply.reusable and _next_page(row) in coming:
+                pages.release(row)
+                passed += 1
+                continue
+            # A page to spare for each row, or the next step would preempt this one.
+            if rows and not pages.can_take(row, reply.known, len(rows)):
+                pages.release(row)
+                break
+            count = min(reply.known - row.stored, budget, pages.room(row))
+            pages.reserve([(row, row.stored + count)])
+            if reply.penalised:
+                row.counts = self.decoder.sampler.counts(reply.prompt, reply.tokens)
+            if count >= PAGE_SIZE:
+                coming.add(_next_page(row))
+            rows.append(row)
+            del waiting[passed]
+            counts.append(count)
+            budget -= count
+        return counts
+
+    def _decode(self, steps: int) -> None:
+        """Every row has a page for the first step. The run is as long as the free pages allow."""
+        rows, pages = self.rows, self.pages
+
+        def reach(row: Row) -> int:
+            return min(row.stored + steps, row.reply.last_length)
+
+        if pages.free < len(rows) * ceil_div(steps, PAGE_SIZE):
+            while sum(pages.missing(row, reach(row)) for row in rows) > pages.free:
+                steps //= 2
+        pages.reserve([(row, reach(row)) for row in rows if row.stored + steps > row.reserved])
+        ends = max(len(rows) // _REFILL_SHARE, 1) if self.waiting else len(rows)
+        self._run = DecodeRun(self.decoder, pages, rows, steps, ends)
+
+
+def _next_page(row: Row) -> tuple[int, ...]:
+    """Its tokens up to the end of the first page that it has not filled."""
+    return row.reply.sequence(0, (row.stored // PAGE_SIZE + 1) * PAGE_SIZE)

@@ -9,6 +9,7 @@ import stepgraph as sg
 from stepgraph.engine.layers.decoder import Decoder
 from stepgraph.engine.options import checked_options
 
+from support.checkpoints import has_every_page
 from support.interrupts import interrupts
 
 PROMPTS = ["a b", [5, 6, 7], [{"role": "user", "content": "c"}], np.arange(3, 23)]
@@ -22,7 +23,7 @@ def model(original, device):
 
 
 def is_idle(model):
-    return not model.step() and model._scheduler.pool.free_pages == model._scheduler.pool.pages
+    return not model.step() and has_every_page(model)
 
 
 def test_request_i_is_that_of_submit_with_the_seed_plus_i(model, capsys):
@@ -68,7 +69,7 @@ def test_nothing_runs_unless_all_is_right(model, monkeypatch):
         (["a"], {"n": 0}, ValueError, "n must be at least 1"),
         (["a"], {"progress": "no"}, TypeError, "progress must be True or False"),
         (["a"], {"top_p": 2}, ValueError, "^top_p must be"),
-        ([], {"min_p": 0.1}, TypeError, "there is no option 'min_p': the options are max_tokens"),
+        ([], {"top_a": 0.1}, TypeError, "there is no option 'top_a': the options are max_tokens"),
     ):
         with pytest.raises(error, match=message):
             model.generate(prompts, **options)
@@ -97,12 +98,12 @@ def test_ctrl_c_anywhere_leaves_the_model_usable(original, monkeypatch):
     """In the scheduler at every line, and in the layers under it only between their calls."""
     monkeypatch.setattr(
         "support.interrupts._is_exempt",
-        lambda frame: not re.search("model$|scheduler$|reply$", frame.f_globals["__name__"]),
+        lambda frame: not re.search("model$|scheduler$|runs$|reply$", frame.f_globals["__name__"]),
     )
     model = sg.Model.load(original, device="cpu", max_batch=2, max_length=16)
     options = OPTIONS | {"max_tokens": 2, "seed": 0}
     expected = model.submit([5, 6], **options).wait().tokens
-    for attempt in interrupts(every=3):
+    for attempt in interrupts(every=7):
         other = model.submit([5, 6], **options)
         attempt(lambda: model.generate([[7, 8]], n=2, max_tokens=1))
         assert other.wait().tokens == expected

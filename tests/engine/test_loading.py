@@ -68,7 +68,8 @@ def test_a_setting_is_refused_by_name(folder, changes, message):
     ("keywords", "message"),
     [
         ({"dtype": "float16"}, "dtype must be bfloat16 or float32"),
-        ({"max_batch": 33}, "max_batch must be from 1 to 32"),
+        ({"max_batch": 513}, "max_batch must be from 1 to 512"),
+        ({"kv_dtype": "float8_e4m3fn"}, "with dtype float32, kv_dtype"),
         ({"max_length": 513}, "max_length must be from 2 to 512"),
         ({"cache_tokens": 0}, "cache_tokens must be at least 1"),
     ],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stepgraph as sg
-from stepgraph.engine.layers import prefiller
+from stepgraph.engine.layers import limits
 
 from support.checkpoints import (
     FAMILIES,
@@ -31,7 +31,7 @@ def errors(logits, exact):
 
 
 def run(folder, device, dtype, steps, monkeypatch):
-    monkeypatch.setattr(prefiller, "MAX_CHUNK_TOKENS", 32)  # cuts one prompt, and joins two
+    monkeypatch.setattr(limits, "MAX_CHUNK_TOKENS", 32)  # cuts one prompt, and joins two
     rng = np.random.default_rng(0)
     prompts = [rng.integers(3, 300, size).tolist() for size in (20, 1, 75)]
     with sg.Model.load(folder, device=device, dtype=dtype, max_batch=3, max_length=160) as model:

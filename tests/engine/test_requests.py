@@ -11,7 +11,7 @@ from stepgraph.engine.layers.decoder import Decoder
 from stepgraph.engine.reply import Reply
 from stepgraph.engine.text.detokenizer import Detokenizer
 
-from support.checkpoints import save_random, save_tokenizer
+from support.checkpoints import has_every_page, save_random, save_tokenizer
 
 PROMPTS = [list(range(3 + n, 3 + n + size)) for n, size in enumerate((5, 1, 33, 16, 17))]
 LENGTHS = [9, 20, 1, 17, 4]
@@ -51,7 +51,7 @@ def test_requests_join_and_leave_one_recording(load):
     assert [len(each) for each in expected] == LENGTHS
     assert {each.reason for each in requests} == {"length"}
     assert model.graph is graph
-    assert model._scheduler.pool.free_pages == model._scheduler.pool.pages
+    assert has_every_page(model)
 
 
 def test_a_request_waits_for_pages_and_keeps_its_turn(load):
@@ -66,14 +66,16 @@ def test_a_request_waits_for_pages_and_keeps_its_turn(load):
         submit(model, 2, max_tokens=17)
 
 
-def test_a_stop_token_ends_its_row_within_a_run(load):
-    model = load()
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_row_that_ends_stops_the_run_only_for_one_that_waits(load, queued):
+    model = load(max_batch=2)
     whole = submit(model, 1).wait().tokens
     stopping, other = submit(model, 1, stop_tokens=[300, whole[6]]), submit(model, 1)
+    kept = submit(model, 0) if queued else None
     model.step(100)
-    model._scheduler.decoder.stream.synchronize()
-    assert model._scheduler.decoder.loop.steps == whole.index(whole[6]) + 1
-    assert (stopping.wait().tokens, stopping.reason) == (whole[: whole.index(whole[6]) + 1], "stop")
+    ended = whole.index(whole[6]) + 1
+    assert model._scheduler.decoder.step(2).loop.wait() == (ended if kept else len(whole))
+    assert (stopping.wait().tokens, stopping.reason) == (whole[:ended], "stop")
     assert other.wait().tokens == whole
 
 
@@ -83,7 +85,7 @@ def test_max_length_ends_a_reply(load):
 
 
 @pytest.mark.gpu
-def test_runs_that_wrap_around_the_history_lose_nothing(folder):
+def test_runs_that_fill_the_history_lose_nothing(folder):
     model = sg.Model.load(folder, dtype="float32", max_batch=3)
     expected = submit(model, 3, max_tokens=490).wait().tokens
     request = submit(model, 3, max_tokens=490)
@@ -106,7 +108,7 @@ def test_cancelling_frees_the_row_and_disturbs_no_other(load):
 
 def test_a_request_that_nothing_refers_to_gives_up_its_row(load):
     model = load(max_batch=1)
-    expected, pool = submit(model, 0).wait().tokens, model._scheduler.pool
+    expected = submit(model, 0).wait().tokens
     running, waiting = (submit(model, 1, max_tokens=150) for _ in range(2))
     last = submit(model, 0)
     model.step(1)
@@ -116,7 +118,7 @@ def test_a_request_that_nothing_refers_to_gives_up_its_row(load):
     assert last.wait().tokens == expected
     submit(model, 1)
     assert not model.step()
-    assert pool.free_pages == pool.pages
+    assert has_every_page(model)
 
 
 def test_its_tokens_alone_keep_a_request(load):
@@ -191,14 +193,14 @@ def test_logits_that_are_not_finite_fail_that_request_alone(load):
     request = submit(model, 2, max_tokens=9)
     model.step(1)
     (stream := model._scheduler.decoder.stream).synchronize()
-    page = model._scheduler.pool.tables([0])[1][0, 0]
-    model._scheduler._prefiller._kv_cache[:, :, page].fill(np.nan, stream=stream)
+    page = model._scheduler.pages.tables(model._scheduler.rows)[None][0, 0]
+    model._scheduler.decoder.kv_cache.layers[0][:, page].fill(np.nan, stream=stream)
     stream.synchronize()
     other = submit(model, 0)
     with pytest.raises(FloatingPointError, match="token 1 were not finite"):
         request.wait()
     assert (request.reason, other.wait().tokens) == ("error", expected)
-    assert submit(model, 0).wait().tokens == expected
+    assert submit(model, 2, max_tokens=2).wait().reason == "length"  # not from the prefix cache
 
 
 def test_closing_cancels(load):
@@ -322,6 +324,12 @@ def test_the_step_is_six_chained_nodes_a_layer(folder):
         ([1], {"max_tokens": 0}, ValueError, "max_tokens must be at least 1"),
         ([1], {"temperature": float("nan")}, ValueError, "temperature must be from 0"),
         ([1], {"top_p": 1.5}, ValueError, "top_p must be from 0 to 1"),
+        ([1], {"min_p": 1.5}, ValueError, "min_p must be from 0 to 1"),
+        ([1], {"repetition_penalty": 0}, ValueError, "repetition_penalty must be from 1e-06"),
+        ([1], {"presence_penalty": 3}, ValueError, "presence_penalty must be from -2 to 2"),
+        ([1], {"logprobs": 5}, TypeError, "logprobs must be True or False"),
+        ([1], {"top_logprobs": 21}, ValueError, "top_logprobs must be from 0 to 20"),
+        ([1] * 513, {"max_tokens": 0, "prompt_logprobs": True}, ValueError, "is too many"),
         ([1], {"top_k": -2}, ValueError, "top_k must be from -1"),
         (np.ones((2, 3), int), {}, ValueError, "one row of token ids, got 2 rows"),
         (np.ones(3), {}, TypeError, "a token of prompt must be an integer"),

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 import stepgraph as sg
-from stepgraph.kernels.model.launch import SAMPLING_PARAMS, sample_launch
+from stepgraph.kernels.model.launch import (
+    ALTERNATIVE,
+    MAX_ALTERNATIVES,
+    SAMPLING_PARAMS,
+    sample_launch,
+)
 from stepgraph.tools.measure.timing import enqueue
 
 HISTORY = 64
@@ -20,15 +25,21 @@ class Sampler:
         usual = {"seed": np.arange(rows), "top_p": 1, "last_length": 10**9, "stop_tokens": -1}
         for name, value in (usual | sampling).items():
             params[name] = value
-        self.history = sg.zeros((rows, HISTORY), "int32", device)
-        self.tokens, self.lengths = (sg.zeros(rows, "int32", device) for _ in range(2))
-        self.ended = sg.zeros(1, "int32", device)
+        self.history = sg.zeros((HISTORY, rows), "int32", device)
+        self.logprobs = sg.zeros((HISTORY, rows), "float32", device)
+        self.alternatives = sg.zeros((HISTORY, rows, 2 * MAX_ALTERNATIVES), "int32", device)
+        self.tokens, self.lengths, self.made = sg.zeros((3, rows), "int32", device)
+        self.countdown, self.ended = sg.asarray(np.array([[2], [0]], np.int32), device)
         self.launch = sample_launch(
             sg.asarray(padded, device),
             self.history,
             sampling=sg.asarray(params.view(np.uint8), device),
             lengths=self.lengths,
             tokens=self.tokens,
+            made=self.made,
+            logprobs=self.logprobs,
+            alternatives=self.alternatives,
+            countdown=self.countdown,
             ended=self.ended,
         )
 
@@ -97,6 +108,10 @@ def test_frequencies_pass_a_chi_squared_test(device, sampling):
         ({"temperature": 1, "top_k": 1000}, {7, 40000, 3, 40002}),
         ({"temperature": 1, "top_p": 1e-9}, {7, 40000}),
         ({"temperature": 1, "top_p": 0.7}, {7, 40000, 3}),
+        ({"temperature": 1, "min_p": 1}, {7, 40000}),
+        ({"temperature": 1, "min_p": 0.7}, {7, 40000, 3}),
+        ({"temperature": 0.5, "min_p": 0.7}, {7, 40000}),
+        ({"temperature": 1, "min_p": 0.7, "top_p": 0.7}, {7, 40000}),
     ],
     ids=str,
 )
@@ -130,7 +145,70 @@ def test_stop_tokens_and_the_last_length_retire_a_row(device):
     assert sampler.step([69, 9, 70, 0]).tolist() == [2, 2, 2, 0]
     assert sampler.lengths.numpy().tolist() == [69, 0, 0, 0]
     assert sampler.ended.numpy() == 1
-    assert sampler.history.numpy()[2, 69 - HISTORY : 72 - HISTORY].tolist() == [2, 2, 0]
+    assert sampler.history.numpy()[69 - HISTORY : 72 - HISTORY, 2].tolist() == [2, 2, 0]
+    assert sampler.made.numpy().tolist() == [70 - HISTORY, 10, 71 - HISTORY, 0]
+
+
+def test_the_run_ends_once_enough_rows_have(device):
+    sampler = Sampler(device, [0, 1, 5], 2, last_length=[3, 4])
+    sampler.step([3, 3])
+    assert sampler.ended.numpy() == 0
+    sampler.step([0, 4])
+    assert sampler.ended.numpy() == 1
+
+
+def log_softmax(logits):
+    return logits - np.logaddexp.reduce(logits.astype(np.float64))
+
+
+@pytest.mark.sanitize
+def test_log_probabilities_come_before_temperature_and_cuts(device):
+    logits = 3 * np.random.default_rng(3).standard_normal(40003, np.float32)
+    logits[[5, 6, 4101, 39000]] = 20  # ties, three of them in one thread's buckets
+    sampling = {"temperature": 9, "top_k": 30, "scored": 1, "forced": [0, 0, 1]}
+    sampler = Sampler(device, logits, 3, alternatives=[20, 3, 0], first_length=7, **sampling)
+    sampler.tokens.fill(40002)
+    tokens, expected = sampler.step(9), log_softmax(logits)
+    assert tokens[2] == 40002
+    np.testing.assert_allclose(sampler.logprobs.numpy()[2], expected[tokens], atol=1e-5)
+    ranked, order = (
+        sampler.alternatives.numpy().view(ALTERNATIVE)[2],
+        np.argsort(-logits, stable=True),
+    )
+    assert ranked["token"][0].tolist() == order[:20].tolist()
+    assert ranked["token"][1, :4].tolist() == [5, 6, 4101, 0]
+    np.testing.assert_allclose(ranked["logprob"][0], expected[order[:20]], atol=1e-5)
+
+
+def test_alternatives_end_with_the_finite_logits(device):
+    sampler = Sampler(device, [1, -np.inf, 2, np.nan], 1, scored=1, alternatives=4)
+    sampler.step(1)
+    assert sampler.alternatives.numpy().view(ALTERNATIVE)["token"][1, 0, :4].tolist() == [
+        2,
+        0,
+        -1,
+        -1,
+    ]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shift", [0, -20])
+def test_penalties_count_the_prompt_and_each_new_token(device, shift):
+    logits = np.random.default_rng(4).standard_normal(5000, np.float32) + shift
+    in_prompt, replied = np.arange(5000) % 2 == 0, np.zeros(5000)
+    counts = sg.asarray(np.array([in_prompt, in_prompt], np.int32), device)
+    penalties = {"repetition_penalty": 1.01, "presence_penalty": 0.3, "frequency_penalty": 0.2}
+    sampler = Sampler(device, logits, 1, counts=counts.pointer, scored=1, **penalties)
+    for length in range(1, 13):
+        weakened = np.where(logits > 0, logits / 1.01, logits * 1.01)
+        expected = np.where(in_prompt | (replied > 0), weakened, logits)
+        best = (expected - 0.2 * replied - 0.3 * (replied > 0)).argmax()
+        assert sampler.step(length) == best
+        assert sampler.logprobs.numpy()[length] == pytest.approx(
+            log_softmax(logits)[best], abs=1e-5
+        )
+        replied[best] += 1
+    assert 1 < replied.max() < 12
 
 
 @pytest.mark.parametrize("logits", [[np.nan] * 9, [0, np.inf]])

@@ -167,9 +167,23 @@ def our_logits(model, prompts, steps):
         model.submit(prompt, max_tokens=steps, temperature=2, seed=seed, stop_tokens=[])
         for seed, prompt in enumerate(prompts)
     ]
-    logits = []
-    for _ in range(steps):
-        model.step(1)
-        logits.append(model._scheduler.decoder.logits.numpy()[: len(prompts)])
-    sequences = [[*each.prompt_tokens, *each.wait().tokens] for each in requests]
-    return sequences, np.stack(logits, 1)[..., : model._encoder.vocab_size]
+    scheduler, logits = model._scheduler, {each._reply: [] for each in requests}
+    sampler, results = scheduler.decoder.sampler, scheduler.decoder.sampler.results
+
+    def noting(steps):
+        run = scheduler._run
+        rows = run._sampling if hasattr(run, "_sampling") else run._rows
+        for row, values in zip(rows, sampler.logits.numpy(), strict=False):
+            logits[row.reply].append(values)
+        return results(steps)
+
+    sampler.results = noting
+    while model.step(1):
+        pass
+    del sampler.results
+    sequences = [[*each.prompt_tokens, *each.tokens] for each in requests]
+    return sequences, np.array([*logits.values()])[..., : model._encoder.vocab_size]
+
+
+def has_every_page(model):
+    return all(pool.free_pages == pool.pages for pool in model._scheduler.pages.pools.values())

@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 import stepgraph as sg
-from stepgraph.engine.layers.forward import PAGE_SIZE
+from stepgraph.engine.layers.kv_cache import PAGE_SIZE
 from stepgraph.engine.loading.loader import Loader
 from stepgraph.engine.progress import counting
 from stepgraph.engine.prompts import Encoder
@@ -29,9 +29,11 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def load(loader: Loader, name: str, max_batch: int, cache_tokens: int | None = None) -> sg.Model:
-    start = time.perf_counter()
-    model = sg.Model._from_loader(loader, max_batch, cache_tokens, progress=True)
+def load(
+    loader: Loader, name: str, flags: Flags, max_batch: int, cache_tokens: int | None = None
+) -> sg.Model:
+    start, invariant = time.perf_counter(), flags.batch_invariant
+    model = sg.Model._from_loader(loader, max_batch, cache_tokens, invariant, progress=True)
     where = f"{loader.device.properties.name} in {loader.dtype}"
     note(f"Loaded {printable(name)} on the {where}, in {time.perf_counter() - start:.1f} s.\n")
     return model
@@ -67,12 +69,17 @@ def _survey(prompts: PromptsFile) -> tuple[int, str]:
 def _settings_digest(flags: Flags, loader: Loader) -> str:
     settings = {"system": flags.system, "raw": flags.raw, **flags.options}
     settings |= {"max_length": loader.encoder.max_length, "dtype": loader.dtype.name}
+    # Only where they are set, so that a file written without them keeps its digest.
+    if loader.kv_dtype != loader.dtype:
+        settings["kv_dtype"] = loader.kv_dtype.name
+    if flags.batch_invariant:
+        settings["batch_invariant"] = True
     return hashlib.sha256(_canonical(settings)).hexdigest()
 
 
 def _longest(prompts: PromptsFile, count: int, encoder: Encoder, flags: Flags) -> int:
     """The most KV cache that a prompt needs, in tokens. It checks each against the model."""
-    longest = 0
+    longest = 1
     with counting("Checking prompts", count, transient=True) as advance:
         for line in prompts:
             longest = max(longest, line.encoded(encoder, flags).last_length)
@@ -93,7 +100,7 @@ def _answer(
         for line, request in requests:
             replies.add(line.index, line.id, request)
             tokens += len(request.tokens)
-            cut_off += request.reason == "length"
+            cut_off += request.reason == "length" and bool(request.tokens)
             advance()
     seconds = time.perf_counter() - start
     made = f"{replies.count - before:,} replies of {tokens:,} tokens"
@@ -109,6 +116,7 @@ def generate_batch(
     target: Path,
     flags: Flags,
     max_batch: int,
+    cache_tokens: int | None,
 ) -> None:
     """The checks that need least come first, and all of them before the weights load."""
     _check_paths(source, target)
@@ -119,6 +127,11 @@ def generate_batch(
         loader = read_settings()
         loader.encoder.options(**flags.options)  # so that no line takes the blame for a flag
         longest = _longest(prompts, count, loader.encoder, flags)
+        if cache_tokens is not None and longest > round_up(cache_tokens, PAGE_SIZE):
+            raise ValueError(
+                f"a prompt with its reply needs {longest:,} tokens of cache, but --cache-tokens is "
+                f"{cache_tokens:,}"
+            )
         job = {"input": digest, "settings": _settings_digest(flags, loader)}
         job["model"] = loader.checkpoint.fingerprint()
         with target.open("a+b") as target_file:
@@ -126,7 +139,8 @@ def generate_batch(
             if replies.count:
                 note(f"{printable(str(target))} has {replies.count:,} of {count:,} replies.")
             if rows := min(max_batch, count - replies.count):
-                with load(loader, name, rows, rows * round_up(longest, PAGE_SIZE)) as model:
+                room = cache_tokens or rows * round_up(longest, PAGE_SIZE)
+                with load(loader, name, flags, rows, room) as model:
                     _answer(model, prompts, count, flags, replies)
     if replies.errors:
         note(f'{replies.errors:,} replies have the reason "error": their logits were not finite.')

@@ -23,6 +23,7 @@ class Flags:
     system: str | None
     raw: bool
     options: Mapping[str, Any]  # keywords of `submit`
+    batch_invariant: bool = False
 
     def prompt(self, given: Any, has_template: bool) -> Any:
         """As `submit` takes it. Text is a user's turn, unless it is to be continued."""
@@ -80,7 +81,9 @@ def _checked_line(content: dict[str, Any], where: str, index: int) -> Line:
     if not (prompt and isinstance(prompt, str | list)):
         raise ValueError(f'"prompt" must hold text, token ids or messages, got {prompt!r:.60}')
     options = {key: given.pop(key) for key in _OPTIONS if key in given}
-    checked_options(**{key: value for key, value in options.items() if key != "stop_tokens"})
+    # A flag may supply `prompt_logprobs`, which `max_tokens=0` needs. `encoded` checks that.
+    alone = {"prompt_logprobs": options.get("max_tokens") == 0} | options
+    checked_options(**{key: value for key, value in alone.items() if key != "stop_tokens"})
     return Line(where, index, given.pop("id", None), prompt, options, [*given])
 
 

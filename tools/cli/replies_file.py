@@ -20,7 +20,7 @@ _OTHER_JOB = {
     "model": "of another model, or of other weights or tokenizer files",
     "settings": (
         "made with another --system, --raw, --max-tokens, --temperature, --top-k, --top-p, "
-        "--seed, --stop, --max-length or --dtype"
+        "--seed, --stop, --max-length, --dtype or other flag that changes a reply"
     ),
 }
 _DIGEST_CHARACTERS = 12
@@ -59,6 +59,9 @@ class RepliesFile:
             "reason": request.reason,
             "prompt_length": len(request.prompt_tokens),
         }
+        for key in "logprobs", "top_logprobs", "prompt_logprobs":
+            if (values := getattr(request, key)) is not None:
+                reply[key] = values
         self._write(json.dumps(self._head | reply).encode() + b"\n")
         self._count(index, request.reason)
 

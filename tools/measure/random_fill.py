@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import stepgraph as sg
-from stepgraph.kernels.model.cpu import splitmix
+from stepgraph.kernels.model.cpu_sampling import splitmix
 from stepgraph.runtime.arrays.dtypes import UINT32, DType
 from stepgraph.runtime.arrays.strided import is_dense, numpy_at
 from stepgraph.runtime.bindings import bind

@@ -1,113 +1,134 @@
-"""The decode step: its state on the device, its one recording, and the loop over that."""
+"""The decode step: its recordings by size, and the loops over them."""
 
-import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgraph.engine.layers.forward import Activations, Forward, attention_keywords
+from stepgraph.engine.layers.forward import Activations, recording
+from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, Window
+from stepgraph.engine.layers.limits import MAX_STEPS, Limits, holding
+from stepgraph.engine.layers.projections import (
+    GemmProjections,
+    GemvProjections,
+    Projections,
+    widest_projection,
+)
+from stepgraph.engine.layers.sampler import Sampled, Sampler
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.graphs.attention.decode import DecodeAttention
-from stepgraph.graphs.capture.graph import recording_block, scope
+from stepgraph.graphs.attention.mixed import Attention
+from stepgraph.graphs.capture.graph import Graph
+from stepgraph.graphs.loop.loop import Loop
 from stepgraph.kernels.loop.launch import STEER
-from stepgraph.kernels.model.epilogue import Epilogue, EpilogueKind
-from stepgraph.kernels.model.gemv import choose_tiling, gemv_launch, gemv_template
-from stepgraph.kernels.model.launch import (
-    SAMPLE,
-    SAMPLING_PARAMS,
-    embed_template,
-    epilogue_launch,
-    sample_launch,
-)
-from stepgraph.runtime.arrays.array import Array, asarray, empty, zeros
-from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, UINT8, HostArray
-from stepgraph.runtime.arrays.libraries import NATIVE
-from stepgraph.runtime.cuda.memory import round_up
+from stepgraph.kernels.model.gemv import MAX_ROWS as MAX_GEMV_ROWS
+from stepgraph.kernels.model.launch import GATHER, SAMPLE, embed_template
+from stepgraph.runtime.arrays.dtypes import INT32, HostArray
 from stepgraph.runtime.cuda.streams import Stream
-from stepgraph.runtime.jit.template import Template
-from stepgraph.runtime.queue import Queue
+from stepgraph.runtime.jit.template import load
 
-MAX_STEPS = 256  # of one run, whose tokens the device holds until the host takes them
+Tables = Mapping[Window, HostArray]
+
+# Up to here a layer's launches matter more than its shared prefixes, and `DecodeAttention` has
+# fewer of them than `Attention`.
+_FEW_ROWS = 8
 
 
-def decoder_templates(weights: ModelWeights, rows: int) -> list[Template]:
-    """The step's kernels apart from attention's, so that they can compile side by side."""
-    model, dtype, properties = weights.architecture, weights.dtype, weights.device.properties
-    gemvs = (
-        (model.qkv_width, EpilogueKind.STORE if model.qk_norm else EpilogueKind.ROTATE),
-        (model.hidden_size, EpilogueKind.ADD),
-        (2 * model.intermediate_size, EpilogueKind.ACTIVATE),
-        (model.vocab_size, EpilogueKind.STORE),
-    )
-    tilings = {(kind, choose_tiling(rows, size, kind, properties)) for size, kind in gemvs}
-    others = [embed_template(dtype), SAMPLE, STEER]
-    return [gemv_template(dtype, *each) for each in tilings] + others
+class Step(NamedTuple):
+    graph: Graph
+    loop: Loop
+    attentions: Mapping[Window, Attention | DecodeAttention]
 
 
 class Decoder:
-    """Row r takes `tokens[r]` at position `lengths[r] - 1`, and replaces it with the next."""
+    """Row r takes its token at position `lengths[r] - 1`, and replaces it with the next.
 
-    def __init__(self, weights: ModelWeights, kv_cache: Array, rows: int, max_length: int) -> None:
-        model, device = weights.architecture, weights.device
-        self.weights, self.stream = weights, Stream(device)
-        keywords = attention_keywords(weights, rows, max_length)
-        self.attentions = {
-            window: DecodeAttention(window=window, **keywords) for window in set(model.windows)
-        }
-        self.lengths, self.tokens = (zeros(rows, INT32, device) for _ in range(2))
-        self._sampling = zeros(rows * SAMPLING_PARAMS.itemsize, UINT8, device)
-        self._history = zeros((rows, MAX_STEPS), INT32, device)
-        self._ended = zeros(1, INT32, device)
-        padded = rows, round_up(model.vocab_size, 4)
-        self.logits = asarray(np.full(padded, -np.inf, FLOAT32), device)
-        self._sums = empty((rows, model.qkv_width), FLOAT32, device)
-        activations = Activations.allocate(weights, rows)
-        # DRAM idles around attention, so the GEMV on either side of it prefetches for the next.
-        self._following = {each.qkv.pointer: each.output for each in weights.layers}
-        self._following |= {each.output.pointer: each.gate_up for each in weights.layers}
-        recording = recording_block(device, chain_layers=True, libraries=False)
-        with recording as self.graph, Queue(device, None, NATIVE) as queue:
-            project = functools.partial(self._project, queue)
-            self._enqueue(queue, Forward(weights, kv_cache, activations, self.attentions, project))
-        self.loop = self.graph.loop(self.lengths, stop=self._ended)
+    The `Prefiller` shares its stream, attention objects, projections and sampler.
+    """
 
-    def _project(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
-        fused = epilogue.head_norm_weights is None  # QK norm needs whole heads
-        own = epilogue if fused else Epilogue(EpilogueKind.STORE, self._sums)
-        following = self._following.get(weights.pointer)
-        queue.submit(gemv_launch(weights, inputs, self.lengths, own, following))
-        if not fused:
-            queue.submit(epilogue_launch(self._sums, epilogue, programmatic=True))
+    def __init__(self, weights: ModelWeights, kv_cache: KvCache, limits: Limits) -> None:
+        self.weights, self.kv_cache, self.limits = weights, kv_cache, limits
+        self.stream, invariant = Stream(weights.device), limits.batch_invariant
+        sum_bytes = widest_projection(weights.architecture) * weights.dtype.itemsize
+        self.sizes = limits.row_sizes
+        self.token_sizes = limits.token_sizes(sum_bytes + Activations.allocate(weights, 1).nbytes)
+        rows, tokens = self.sizes[-1], self.token_sizes[-1]
+        self.sampler = Sampler(weights, rows, MAX_STEPS, self.stream)
+        self.activations = Activations.allocate(weights, rows)
+        self.gemm = GemmProjections(weights, tokens, invariant=invariant)
+        self.projections: dict[int, Projections] = dict.fromkeys(self.sizes, self.gemm)
+        for size in self.sizes:
+            if size <= MAX_GEMV_ROWS and not invariant:
+                self.projections[size] = GemvProjections(weights, self.sampler.lengths[:size])
+        templates = [
+            x for each in (self.gemm, *self.projections.values()) for x in each.templates()
+        ]
+        load({*templates, embed_template(weights.dtype), GATHER, SAMPLE, STEER}, weights.device)
+        own = {"max_tokens": tokens, "batch_invariant": invariant}
+        self.attentions: dict[Window, Attention] = self._attentions(Attention, rows, **own)
+        self._steps: dict[int, Step] = {}
+        self._size = rows  # of the last `set_rows`
 
-    def _enqueue(self, queue: Queue, forward: Forward) -> None:
-        forward.enqueue(queue, self.tokens, self.lengths)
-        with scope("vocabulary"):
-            epilogue = forward.norm_epilogue(EpilogueKind.STORE, self.logits)
-            forward.project(self.weights.lm_head, forward.activations.normed, epilogue)
-        rows = {"sampling": self._sampling, "lengths": self.lengths, "tokens": self.tokens}
-        queue.submit(sample_launch(self.logits, self._history, ended=self._ended, **rows))
+    @property
+    def graph(self) -> Graph:
+        """That of a full batch."""
+        return self.step(self.sizes[-1]).graph
+
+    def step(self, size: int) -> Step:
+        """It is recorded on first use."""
+        if size not in self._steps:
+            few = size <= _FEW_ROWS and not self.limits.batch_invariant
+            attentions = self._attentions(DecodeAttention, size) if few else self.attentions
+            sampler, buffers = self.sampler, self.activations.first(size)
+            lengths = sampler.lengths[:size]
+            with recording(self.weights, buffers, self.projections[size]) as (graph, forward):
+                forward.body(sampler.tokens[:size], lengths, self.kv_cache, attentions)
+                forward.head(sampler.logits[:size])
+                forward.queue.submit(sampler.launch(size))
+            self._steps[size] = Step(graph, graph.loop(lengths, stop=sampler.ended), attentions)
+        return self._steps[size]
 
     def set_rows(
-        self, tokens: HostArray, lengths: HostArray, sampling: HostArray, table: HostArray
+        self, tokens: list[int], lengths: list[int], params: HostArray, tables: Tables, ends: int
     ) -> None:
-        """`table` has every page that the rows may grow into."""
-        for attention in self.attentions.values():
-            attention.update(lengths, table, stream=self.stream)
-        self.tokens.copy_from(tokens, stream=self.stream)
-        self.lengths.copy_from(lengths, stream=self.stream)
-        self._sampling.copy_from(sampling.view(UINT8), stream=self.stream)
-        self._ended.fill(0, stream=self.stream)
+        """`tables` have every page that the rows may grow into. A run stops once `ends` retire."""
+        self._size = holding(self.sizes, len(lengths))
+        for window, attention in self.step(self._size).attentions.items():
+            attention.update(np.array(lengths, INT32), tables[window], stream=self.stream)
+        self.sampler.set_rows(params, lengths, tokens=tokens, countdown=ends)
 
     def run(self, steps: int) -> None:
-        """Enqueues steps. They end early with the first in which a row retires."""
-        self.loop.run(steps, stream=self.stream)
+        self._steps[self._size].loop.run(steps, stream=self.stream)
 
-    def collect(self, lengths: HostArray) -> HostArray:
-        """Waits for a run that began at `lengths`, and returns its tokens, [rows, steps]."""
-        columns = (lengths[:, None] + np.arange(self.loop.wait())) % MAX_STEPS
-        return np.take_along_axis(self._history.numpy(), columns, axis=1)
+    def collect(self) -> list[Sampled]:
+        """Waits for the run."""
+        return self.sampler.results(self._steps[self._size].loop.wait())
+
+    def cancel(self) -> None:
+        """Ends a run early, and waits for all that is enqueued."""
+        for step in self._steps.values():
+            step.loop.cancel()
+        self.stream.synchronize()
 
     def close(self) -> None:
-        self.loop.cancel()
-        self.graph.close()
-        for attention in self.attentions.values():
-            attention.close()
+        self.cancel()
+        for step in self._steps.values():
+            step.graph.close()
+        for attentions in self.attentions, *(each.attentions for each in self._steps.values()):
+            for attention in attentions.values():
+                attention.close()
+
+    def _attentions(self, kind: Any, rows: int, **others: Any) -> dict[Window, Any]:
+        model = self.weights.architecture
+        keywords = {
+            "query_heads": model.query_heads,
+            "kv_heads": model.kv_heads,
+            "head_dim": model.head_dim,
+            "page_size": PAGE_SIZE,
+            "dtype": self.weights.dtype,
+            "kv_dtype": self.kv_cache.dtype,
+            "device": self.weights.device,
+            "max_batch": rows,
+            "max_length": self.limits.max_length,
+        }
+        return {each: kind(window=each, **keywords, **others) for each in self.kv_cache.pages}

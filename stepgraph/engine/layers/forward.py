@@ -1,23 +1,22 @@
-"""The forward pass, which prefill and decode share."""
+"""The forward pass, in the parts that decode steps and mixed steps put together."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.engine.loading.architecture import Architecture
+from stepgraph.engine.layers.kv_cache import KvCache, Window
+from stepgraph.engine.layers.projections import Projections
 from stepgraph.engine.loading.weights import ModelWeights
-from stepgraph.graphs.capture.graph import scope
+from stepgraph.graphs.capture.graph import Graph, recording_block, scope
 from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue, EpilogueKind
-from stepgraph.kernels.model.launch import embed_launch
-from stepgraph.runtime.arrays.array import Array, empty, zeros
-from stepgraph.runtime.arrays.dtypes import FLOAT32, DType
-from stepgraph.runtime.cuda.device import Device
+from stepgraph.kernels.model.launch import embed_launch, gather_launch
+from stepgraph.runtime.arrays.array import Array, zeros
+from stepgraph.runtime.arrays.dtypes import FLOAT32
+from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.queue import Queue
 
-PAGE_SIZE = 16
-
-# Enqueues a GEMV or GEMM of (weights, inputs), and its epilogue.
-Project = Callable[[Array, Array, Epilogue], None]
+Attentions = Mapping[Window, Callable[..., object]]
 
 
 @dataclass(frozen=True)
@@ -53,80 +52,90 @@ class Activations:
         return Activations(**{name: array[:rows] for name, array in vars(self).items()})
 
 
-def allocate_kv_cache(model: Architecture, pages: int, dtype: DType, device: Device) -> Array:
-    shape = len(model.windows), 2, pages, PAGE_SIZE, model.kv_heads, model.head_dim
-    try:
-        return empty(shape, dtype, device)
-    except MemoryError as error:
-        raise MemoryError(
-            f"{error} for a cache of {pages * PAGE_SIZE:,} tokens: lower max_length or max_batch"
-        ) from None
-
-
-def attention_keywords(weights: ModelWeights, max_batch: int, max_length: int) -> dict[str, Any]:
-    model = weights.architecture
-    return {
-        "query_heads": model.query_heads,
-        "kv_heads": model.kv_heads,
-        "head_dim": model.head_dim,
-        "page_size": PAGE_SIZE,
-        "dtype": weights.dtype,
-        "device": weights.device,
-        "max_batch": max_batch,
-        "max_length": max_length,
-    }
-
-
 @dataclass(frozen=True)
 class Forward:
+    """`body` and then `head` are the whole pass. Between them, `gather` may drop tokens."""
+
     weights: ModelWeights
-    kv_cache: Array
-    activations: Activations
-    attentions: Mapping[int | None, Callable[..., object]]  # by window, and already updated
-    project: Project
+    buffers: Activations
+    projections: Projections
+    queue: Queue
 
-    def norm_epilogue(self, kind: EpilogueKind, out: Array, **others: Any) -> Epilogue:
-        """The epilogue of a projection whose input is `activations.normed`."""
-        model, squares = self.weights.architecture, self.activations.squares
-        return Epilogue(
-            kind, out, squares=squares, hidden=model.hidden_size, epsilon=model.epsilon, **others
+    def body(self, tokens: Array, lengths: Array, cache: KvCache, attentions: Attentions) -> None:
+        """Up to the last layer's attention. `lengths` is each token's position plus 1."""
+        weights, layers = self.weights, self.weights.layers
+        start = self._add_residual(layers[0].attention_norm_weight)
+        self.queue.submit(
+            embed_launch(weights.embedding, tokens, lengths, weights.frequencies, start)
         )
+        for index, window in enumerate(weights.architecture.windows):
+            with scope(f"layer{index}"):
+                self._attend(index, attentions[window], cache.layers[index])
+                if index + 1 < len(layers):
+                    self._feed_forward(index, layers[index + 1].attention_norm_weight)
 
-    def enqueue(self, queue: Queue, tokens: Array, lengths: Array) -> None:
-        """`lengths` is each token's position plus 1. The last norm is left to the LM head."""
-        weights, model, buffers = self.weights, self.weights.architecture, self.activations
+    def gather(self, source: Activations, tokens: Array) -> None:
+        """Takes up another pass after its `body`, with a row for each of `tokens`."""
+        own = {name: getattr(self.buffers, name) for name in ("attended", "residual", "squares")}
+        others = {"all_attended": source.attended, "all_residual": source.residual}
+        self.queue.submit(gather_launch(chosen=tokens, **own, **others))
 
-        def add_residual(next_norm_weight: Array) -> Epilogue:
-            arrays = buffers.normed, buffers.residual, buffers.squares, next_norm_weight
-            return Epilogue(EpilogueKind.ADD, *arrays, cos_sin=buffers.cos_sin)
+    def head(self, logits: Array) -> None:
+        """The rest of the last layer, and the LM head."""
+        weights, last = self.weights, len(self.weights.layers) - 1
+        with scope(f"layer{last}"):
+            self._feed_forward(last, weights.final_norm_weight)
+        store = self._after_norm(EpilogueKind.STORE, logits)
+        self._project("vocabulary", weights.lm_head, self.buffers.normed, store)
 
-        norms = [*(x.attention_norm_weight for x in weights.layers), weights.final_norm_weight]
-        start = add_residual(norms[0])
-        queue.submit(embed_launch(weights.embedding, tokens, lengths, weights.frequencies, start))
-        heads = buffers.qkv.reshape(len(tokens), -1, model.head_dim)
+    def _attend(self, index: int, attention: Callable[..., object], pages: Array) -> None:
+        model, layer, buffers = self.weights.architecture, self.weights.layers[index], self.buffers
+        rope = self._after_norm(
+            EpilogueKind.ROTATE,
+            buffers.qkv,
+            vector=layer.qkv_bias,
+            head_norm_weights=layer.qk_norm_weight,
+            rotated=model.query_width + model.kv_width,
+        )
+        self._project("qkv", layer.qkv, buffers.normed, rope)
+        heads = buffers.qkv.reshape(len(buffers.qkv), -1, model.head_dim)
         q, kv = heads[:, : model.query_heads], heads[:, model.query_heads :]
         new = {"new_k": kv[:, : model.kv_heads], "new_v": kv[:, model.kv_heads :]}
         out = buffers.attended.reshape(q.shape)
-        swiglu = self.norm_epilogue(EpilogueKind.ACTIVATE, buffers.intermediate)
-        for index, layer in enumerate(weights.layers):
-            rope = self.norm_epilogue(
-                EpilogueKind.ROTATE,
-                buffers.qkv,
-                vector=layer.qkv_bias,
-                head_norm_weights=layer.qk_norm_weight,
-                cos_sin=buffers.cos_sin,
-                rotated=model.query_width + model.kv_width,
-            )
-            attend = self.attentions[model.windows[index]]
-            with scope(f"layer{index}"):
-                with scope("qkv"):
-                    self.project(layer.qkv, buffers.normed, rope)
-                pages, scale = self.kv_cache[index], model.score_scale
-                attend(q, *pages, out=out, scale=scale, stream=queue.stream, **new)
-                with scope("output"):
-                    epilogue = add_residual(layer.mlp_norm_weight)
-                    self.project(layer.output, buffers.attended, epilogue)
-                with scope("gate_up"):
-                    self.project(layer.gate_up, buffers.normed, swiglu)
-                with scope("down"):
-                    self.project(layer.down, buffers.intermediate, add_residual(norms[index + 1]))
+        attention(q, *pages, out=out, scale=model.score_scale, stream=self.queue.stream, **new)
+
+    def _feed_forward(self, index: int, next_norm_weight: Array) -> None:
+        """From attention's output projection to the end of the layer."""
+        layer, buffers = self.weights.layers[index], self.buffers
+        swiglu = self._after_norm(EpilogueKind.ACTIVATE, buffers.intermediate)
+        self._project(
+            "output", layer.output, buffers.attended, self._add_residual(layer.mlp_norm_weight)
+        )
+        self._project("gate_up", layer.gate_up, buffers.normed, swiglu)
+        self._project(
+            "down", layer.down, buffers.intermediate, self._add_residual(next_norm_weight)
+        )
+
+    def _project(self, name: str, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
+        with scope(name):
+            self.projections.enqueue(self.queue, weights, inputs, epilogue)
+
+    def _after_norm(self, kind: EpilogueKind, out: Array, **others: Any) -> Epilogue:
+        """The epilogue of a projection whose input is `buffers.normed`."""
+        model, buffers = self.weights.architecture, self.buffers
+        norm = {"squares": buffers.squares, "hidden": model.hidden_size, "epsilon": model.epsilon}
+        return Epilogue(kind, out, cos_sin=buffers.cos_sin, **norm | others)
+
+    def _add_residual(self, next_norm_weight: Array) -> Epilogue:
+        buffers = self.buffers
+        arrays = buffers.normed, buffers.residual, buffers.squares, next_norm_weight
+        return Epilogue(EpilogueKind.ADD, *arrays, cos_sin=buffers.cos_sin)
+
+
+@contextmanager
+def recording(
+    weights: ModelWeights, buffers: Activations, projections: Projections
+) -> Iterator[tuple[Graph, Forward]]:
+    block = recording_block(weights.device, chain_layers=True, libraries=False)
+    with block as graph, Queue(weights.device, None, NATIVE) as queue:
+        yield graph, Forward(weights, buffers, projections, queue)

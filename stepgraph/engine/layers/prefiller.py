@@ -1,94 +1,117 @@
-"""Chunked prefill of prompts into the KV cache: cuBLAS GEMMs around paged attention."""
+"""Mixed steps: chunks of prompts and the other rows' next tokens, in one pass.
 
-import functools
-from collections.abc import Iterator, Sequence
+A step is two recordings. The body takes every token as far as the last layer's attention. The head
+takes only those whose logits are read.
+"""
+
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
-from stepgraph.engine.layers.forward import Activations, Forward, attention_keywords
-from stepgraph.engine.loading.weights import ModelWeights
-from stepgraph.graphs.attention.prefill import PrefillAttention
-from stepgraph.kernels.model.cpu import multiply
-from stepgraph.kernels.model.epilogue import Epilogue, EpilogueKind
-from stepgraph.kernels.model.launch import epilogue_launch, epilogue_template
-from stepgraph.runtime.arrays.array import Array, empty
-from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, DType, HostArray
-from stepgraph.runtime.arrays.libraries import NATIVE
-from stepgraph.runtime.arrays.strided import Strided, numpy_view
-from stepgraph.runtime.cuda.cublas import Cublas
-from stepgraph.runtime.cuda.streams import Stream
-from stepgraph.runtime.jit.template import Template
-from stepgraph.runtime.queue import Queue
+from stepgraph.engine.layers.decoder import Decoder, Tables
+from stepgraph.engine.layers.forward import Activations, recording
+from stepgraph.engine.layers.limits import holding
+from stepgraph.engine.layers.projections import Projections
+from stepgraph.engine.layers.sampler import Sampler
+from stepgraph.graphs.capture.graph import Graph
+from stepgraph.kernels.model.launch import SAMPLING_PARAMS
+from stepgraph.runtime.arrays.array import zeros
+from stepgraph.runtime.arrays.dtypes import INT32, HostArray
+from stepgraph.runtime.cuda.memory import ceil_div
 
-MAX_CHUNK_TOKENS = 2048
-_CHUNK_BYTES = 192 << 20  # of activations
-
-Span = tuple[int, int, int]  # a prompt's index, and the start and stop of some of its tokens
-
-
-def _chunks(sizes: Sequence[int], limit: int) -> Iterator[list[Span]]:
-    chunk: list[Span] = []
-    room = limit
-    for index, size in enumerate(sizes):
-        start = 0
-        while start < size:
-            stop = min(size, start + room)
-            chunk.append((index, start, stop))
-            room, start = room - (stop - start), stop
-            if not room:
-                yield chunk
-                chunk, room = [], limit
-    if chunk:
-        yield chunk
-
-
-def prefiller_templates(dtype: DType) -> list[Template]:
-    kinds = EpilogueKind.ROTATE, EpilogueKind.ADD, EpilogueKind.ACTIVATE
-    return [epilogue_template(dtype, kind) for kind in kinds]
-
-
-def _gemm_on_cpu(inputs: Strided, weights: Strided, out: Strided, stream: int) -> None:
-    numpy_view(out)[:] = multiply(numpy_view(inputs), numpy_view(weights))
+SCORED_ROWS = 256  # of a prompt's tokens, whose logits are held at once
 
 
 class Prefiller:
-    def __init__(
-        self, weights: ModelWeights, kv_cache: Array, rows: int, max_length: int, stream: Stream
-    ) -> None:
-        model, device = weights.architecture, weights.device
-        self._weights, self._kv_cache, self._stream = weights, kv_cache, stream
-        widest = max(2 * model.intermediate_size, model.qkv_width, model.hidden_size)
-        token_bytes = 4 * widest + Activations.allocate(weights, 1).nbytes
-        fitting = 1 << (_CHUNK_BYTES // token_bytes).bit_length() - 1
-        self._chunk_tokens = limit = min(fitting, MAX_CHUNK_TOKENS, rows * max_length)
-        self._activations = Activations.allocate(weights, limit)
-        self._sums = empty(limit * widest, FLOAT32, device)
-        self._inputs = empty((2, limit), INT32, device)
-        keywords = attention_keywords(weights, rows, max_length)
-        self._attentions = {
-            window: PrefillAttention(window=window, max_tokens=limit, **keywords)
-            for window in set(model.windows)
-        }
-        self._gemm = Cublas(device).gemm if device.is_gpu else _gemm_on_cpu
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self.max_tokens = decoder, decoder.token_sizes[-1]
+        self._activations = Activations.allocate(decoder.weights, self.max_tokens)
+        self._inputs = zeros((2, self.max_tokens), INT32, decoder.weights.device)
+        self._bodies: dict[int, Graph] = {}
+        self._heads: dict[int, Graph] = {}
+        self._scoring: tuple[Sampler, Graph] | None = None
+        self._scored_rows = min(SCORED_ROWS, self.max_tokens)
 
-    def store(self, prompts: Sequence[Sequence[int]], table: HostArray) -> None:
-        """Enqueues the work. `table` has a row of pages for each prompt."""
-        for chunk in _chunks([len(each) for each in prompts], self._chunk_tokens):
-            indices, starts, stops = np.array(chunk, INT32).T
-            tokens = np.concatenate([prompts[index][start:stop] for index, start, stop in chunk])
-            lengths = np.concatenate([np.arange(start, stop) + 1 for _, start, stop in chunk])
-            inputs = self._inputs[:, : len(tokens)]
-            inputs.copy_from(np.array([tokens, lengths], INT32), stream=self._stream)
-            query_starts = np.cumsum([0, *(stops - starts)])
-            for attention in self._attentions.values():
-                attention.update(stops, table[indices], query_starts, stream=self._stream)
-            with Queue(self._weights.device, self._stream, NATIVE) as queue:
-                buffers = self._activations.first(len(tokens))
-                project = functools.partial(self._project, queue)
-                forward = Forward(self._weights, self._kv_cache, buffers, self._attentions, project)
-                forward.enqueue(queue, inputs[0], inputs[1])
+    def record_all(self) -> None:
+        for size in self._decoder.token_sizes:
+            self._body(size)
+        for size in self._decoder.sizes:
+            self._head(size)
 
-    def _project(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
-        sums = self._sums[: len(inputs) * len(weights)].reshape(len(inputs), len(weights))
-        queue.call(functools.partial(self._gemm, inputs, weights, sums), (inputs, weights, sums))
-        queue.submit(epilogue_launch(sums, epilogue))
+    def store(self, chunks: Sequence[Sequence[int]], lengths: list[int], tables: Tables) -> None:
+        """Enqueues the body. A row's chunk holds the last of its `lengths` tokens."""
+        decoder, ends = self._decoder, np.array(lengths, INT32)
+        starts = np.cumsum([0, *map(len, chunks)], dtype=INT32)
+        total = int(starts[-1])
+        size = holding(decoder.token_sizes, total)
+        body, inputs = self._body(size), np.zeros((2, size), INT32)
+        inputs[0, :total] = np.fromiter(itertools.chain.from_iterable(chunks), INT32, total)
+        inputs[1, :total] = np.arange(1, total + 1) + np.repeat(ends - starts[1:], np.diff(starts))
+        self._inputs[:, :size].copy_from(inputs, stream=decoder.stream)
+        for window, attention in decoder.attentions.items():
+            attention.update(ends, tables[window], starts, stream=decoder.stream)
+        body.replay(stream=decoder.stream)
+
+    def sample(self, sources: list[int], lengths: list[int], params: HostArray) -> None:
+        """Enqueues one step of the decoder's sampler, on these tokens of the last `store`."""
+        decoder = self._decoder
+        head = self._head(holding(decoder.sizes, len(sources)))
+        decoder.sampler.set_rows(params, lengths, sources=sources)
+        head.replay(stream=decoder.stream)
+
+    def score(self, sources: list[int], targets: list[int]) -> None:
+        """Enqueues the log-probability of each target, after that token of the last `store`."""
+        (sampler, head), rows = self._scorer(), self._scored_rows
+        params = np.zeros(rows, SAMPLING_PARAMS)
+        params["scored"] = params["forced"] = params["first_length"] = 1
+        for step, start in enumerate(range(0, len(sources), rows)):
+            own, given = sources[start : start + rows], targets[start : start + rows]
+            sampler.set_rows(params[: len(own)], [1 + step] * len(own), tokens=given, sources=own)
+            head.replay(stream=self._decoder.stream)
+
+    def scores(self, count: int) -> list[float]:
+        """Waits for the last `score`, which had `count` targets."""
+        steps = ceil_div(count, self._scored_rows)
+        scores: list[float] = self._scorer()[0].logprobs(steps).ravel()[:count].tolist()
+        return scores
+
+    def close(self) -> None:
+        for graph in *self._bodies.values(), *self._heads.values(), *(self._scoring or ())[1:]:
+            graph.close()
+
+    def _body(self, size: int) -> Graph:
+        if size not in self._bodies:
+            decoder, (tokens, lengths) = self._decoder, self._inputs[:, :size]
+            buffers = self._activations.first(size)
+            with recording(decoder.weights, buffers, decoder.gemm) as (graph, forward):
+                forward.body(tokens, lengths, decoder.kv_cache, decoder.attentions)
+            self._bodies[size] = graph
+        return self._bodies[size]
+
+    def _head(self, size: int) -> Graph:
+        if size not in self._heads:
+            decoder = self._decoder
+            buffers, projections = decoder.activations.first(size), decoder.projections[size]
+            self._heads[size] = self._record_head(decoder.sampler, buffers, projections)
+        return self._heads[size]
+
+    def _scorer(self) -> tuple[Sampler, Graph]:
+        """Its memory is taken when a prompt is first scored."""
+        if self._scoring is None:
+            decoder, rows = self._decoder, self._scored_rows
+            steps = ceil_div(self.max_tokens, rows)
+            sampler = Sampler(decoder.weights, rows, steps, decoder.stream)
+            buffers = Activations.allocate(decoder.weights, rows)
+            self._scoring = sampler, self._record_head(sampler, buffers, decoder.gemm)
+        return self._scoring
+
+    def _record_head(
+        self, sampler: Sampler, buffers: Activations, projections: Projections
+    ) -> Graph:
+        rows = len(buffers.residual)
+        with recording(self._decoder.weights, buffers, projections) as (graph, forward):
+            forward.gather(self._activations, sampler.sources)
+            forward.head(sampler.logits[:rows])
+            forward.queue.submit(sampler.launch(rows))
+        return graph

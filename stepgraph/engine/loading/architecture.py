@@ -6,8 +6,8 @@ from typing import Any
 
 from stepgraph.engine.loading.config import MAX_LAYERS, count, parse_config, positive, required
 from stepgraph.engine.loading.rope import read_rope
-from stepgraph.kernels.attention.geometry import MAX_HEAD_DIM, MAX_HEADS
-from stepgraph.kernels.model.launch import MAX_HIDDEN, MAX_VOCABULARY
+from stepgraph.kernels.attention.geometry import MAX_HEADS
+from stepgraph.kernels.model.launch import MAX_HEAD_DIM, MAX_HIDDEN, MAX_VOCABULARY
 from stepgraph.runtime.files import naming, read_object
 
 MAX_POSITIONS = 1 << 24  # which float32 holds exactly, for RoPE

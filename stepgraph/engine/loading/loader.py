@@ -4,14 +4,14 @@ import functools
 import os
 from typing import Any
 
-from stepgraph.engine.layers.forward import PAGE_SIZE, allocate_kv_cache
+from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, allocate_kv_cache
 from stepgraph.engine.loading.architecture import read_model
 from stepgraph.engine.loading.files import Checkpoint, Source
 from stepgraph.engine.loading.weights import ModelWeights, load_weights
 from stepgraph.engine.options import plain
 from stepgraph.engine.prompts import Encoder
 from stepgraph.engine.text.tokenizer import Text
-from stepgraph.runtime.arrays.array import Array
+from stepgraph.kernels.attention.kv_format import get_kv_dtype
 from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32, get_dtype
 from stepgraph.runtime.cuda.device import get_device
 from stepgraph.runtime.cuda.memory import ceil_div
@@ -31,10 +31,12 @@ class Loader:
         dtype: Any,
         max_length: int | None,
         revision: str | None,
+        kv_dtype: Any = None,
     ) -> None:
         self.device = get_device(device)
         default = BFLOAT16 if self.device.is_gpu else FLOAT32
         self.dtype = get_dtype(default if dtype is None else dtype, among=(BFLOAT16, FLOAT32))
+        self.kv_dtype = get_kv_dtype(kv_dtype, self.dtype)
         self._source = Source(model, revision)
         config, self._architecture = read_model(self._source.folder / "config.json")
         config.name_or_path = model  # AutoTokenizer knows some models' tokenizers by their name
@@ -49,11 +51,11 @@ class Loader:
     def checkpoint(self) -> Checkpoint:
         return self._source.checkpoint()
 
-    def kv_cache(self, max_batch: int, cache_tokens: int | None) -> Array:
+    def kv_cache(self, max_batch: int, cache_tokens: int | None) -> KvCache:
         pages = max_batch * ceil_div(self.encoder.max_length, PAGE_SIZE)
         if cache_tokens is not None:
             pages = min(pages, ceil_div(cache_tokens, PAGE_SIZE))
-        return allocate_kv_cache(self._architecture, pages, self.dtype, self.device)
+        return allocate_kv_cache(self._architecture, pages, max_batch, self.kv_dtype, self.device)
 
     def weights(self, *, progress: bool) -> ModelWeights:
         return load_weights(self._architecture, self.checkpoint, self.dtype, self.device, progress)

@@ -7,16 +7,21 @@ import pytest
 
 import stepgraph as sg
 from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue, EpilogueKind
+from stepgraph.kernels.model.gemm import Gemm
 from stepgraph.kernels.model.gemv import choose_tiling, gemv_launch, gemv_template
 from stepgraph.kernels.model.launch import (
+    GATHER,
     SAMPLE,
     embed_launch,
     embed_template,
     epilogue_launch,
     epilogue_template,
+    gather_launch,
 )
 from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32
+from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.cuda.device import ARCHITECTURES
+from stepgraph.runtime.queue import Queue
 from stepgraph.tools.measure.timing import enqueue
 
 from support.cubins import check_compiles
@@ -147,6 +152,79 @@ def test_finish_norms_and_rotates_each_head(device):
     )
 
 
+# Each row takes several blocks, and ends inside a span.
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("kind", list(EpilogueKind)[1:], ids=lambda kind: kind.name)
+def test_finish_after_a_gemm(device, kind, dtype):
+    rng, rows, features = np.random.default_rng(0), 2, 181 * HEAD_DIM
+    shapes = (rows, features), features, (rows, HEAD_DIM), (rows, SQUARE_PARTS)
+    residual, vector, cos_sin, parts = (rng.random(each, np.float32) for each in shapes)
+    stored = rng.standard_normal((rows, features)).astype(dtype)
+    sums = stored.astype(np.float64)
+    normed = sums / np.sqrt(parts.sum(1, keepdims=True) / 50 + EPSILON)
+    if kind is EpilogueKind.ADD:
+        parts[:], expected = 0, (residual + sums) * vector
+    elif kind is EpilogueKind.ROTATE:
+        expected = expected_rotation(normed, vector, cos_sin, 100 * HEAD_DIM)
+    else:
+        expected = normed[:, ::2] / (1 + np.exp(-normed[:, ::2])) * normed[:, 1::2]
+    given = {"residual": residual, "vector": vector, "cos_sin": cos_sin, "squares": parts}
+    given = {name: sg.asarray(each.copy(), device) for name, each in given.items()}
+    out = sg.empty(expected.shape, dtype, device).fill(np.nan)
+
+    epilogue = Epilogue(kind, out, rotated=100 * HEAD_DIM, hidden=50, epsilon=EPSILON, **given)
+    enqueue(epilogue_launch(sg.asarray(stored, device), epilogue))
+
+    rounding = 2**-8 if dtype == BFLOAT16 else 0
+    found = out.numpy().astype(np.float64)
+    np.testing.assert_allclose(found, expected, rtol=rounding + 1e-5, atol=1e-5)
+    if kind is EpilogueKind.ADD:
+        np.testing.assert_allclose(epilogue.residual.numpy(), residual + sums, atol=1e-6)
+        squares = ((residual + sums) ** 2).sum(1)
+        np.testing.assert_allclose(epilogue.squares.numpy().sum(1), squares, rtol=1e-5)
+
+
+@pytest.mark.sanitize
+def test_gather(device):
+    rng, chosen = np.random.default_rng(0), np.array([4, 0, 4], np.int32)
+    attended, residual = rng.random((5, 24)).astype(BFLOAT16), rng.random((5, 1032), np.float32)
+    given = {"chosen": chosen, "all_attended": attended, "all_residual": residual}
+    given |= {"attended": 0 * attended[:3], "residual": 0 * residual[:3]}
+    given["squares"] = np.ones((3, SQUARE_PARTS), np.float32)
+    arrays = {name: sg.asarray(each, device) for name, each in given.items()}
+    enqueue(gather_launch(**arrays))
+    np.testing.assert_array_equal(arrays["attended"].numpy(), attended[chosen])
+    np.testing.assert_array_equal(arrays["residual"].numpy(), residual[chosen])
+    assert not arrays["squares"].numpy().any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"), [(BFLOAT16, BFLOAT16), (BFLOAT16, FLOAT32), (FLOAT32, FLOAT32)], ids=str
+)
+def test_gemm_and_its_bits_at_any_number_of_rows(device, dtype, out_dtype, invariant):
+    """On a GPU it is deep enough for split-K, and has enough rows for the largest tiles."""
+    most, features, depth = (4096, 2048, 8192) if device == "cuda" else (200, 304, 520)
+    rng, found = np.random.default_rng(0), []
+    x = rng.standard_normal((most, depth), np.float32).astype(dtype)
+    w = (depth**-0.5 * rng.standard_normal((features, depth), np.float32)).astype(dtype)
+    expected, weights = x[:8].astype(np.float64) @ w.astype(np.float64).T, sg.asarray(w, device)
+    gemm = Gemm(weights.place, invariant=invariant)
+    for rows in 8, 32, 160, most:
+        inputs = sg.asarray(x[:rows][::-1].copy(), device)
+        out = sg.empty((rows, features + 8), out_dtype, device).fill(7)
+        with Queue(weights.place, None, NATIVE) as queue:
+            gemm.enqueue(queue, inputs, weights, out[:, :features])
+        found.append(out.numpy()[:-9:-1].astype(np.float64))
+        rounding = 2**-8 if out_dtype == BFLOAT16 else 0
+        np.testing.assert_allclose(found[-1][:, :features], expected, rtol=rounding, atol=2e-4)
+        assert (found[-1][:, features:] == 7).all()
+        if invariant:
+            np.testing.assert_array_equal(found[-1], found[0])
+
+
 def gemv_for(architecture, dtype, epilogue_kind, rows, features):
     tiling = choose_tiling(rows, features, epilogue_kind, ARCHITECTURES[architecture])
     return gemv_template(dtype, epilogue_kind, tiling)
@@ -162,7 +240,10 @@ def gemv_for(architecture, dtype, epilogue_kind, rows, features):
         ("sm_120", gemv_for("sm_120", FLOAT32, EpilogueKind.STORE, 1, 128256)),
         ("sm_90a", SAMPLE),
         ("sm_80", embed_template(BFLOAT16)),
-        ("sm_120", epilogue_template(BFLOAT16, EpilogueKind.ROTATE)),
+        ("sm_120", epilogue_template(BFLOAT16, FLOAT32, EpilogueKind.ROTATE)),
+        ("sm_90a", epilogue_template(BFLOAT16, BFLOAT16, EpilogueKind.ADD)),
+        ("sm_89", epilogue_template(FLOAT32, FLOAT32, EpilogueKind.ACTIVATE)),
+        ("sm_80", GATHER),
     ],
     ids=lambda value: getattr(value, "name", value),
 )

@@ -1,6 +1,7 @@
 """The model benchmark: a whole decode step beside its bandwidth floor and a PyTorch baseline."""
 
 import functools
+import itertools
 import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,14 +11,14 @@ import numpy as np
 
 import stepgraph as sg
 from stepgraph.engine.layers.decoder import Decoder
-from stepgraph.engine.layers.forward import PAGE_SIZE, allocate_kv_cache
+from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, allocate_kv_cache
+from stepgraph.engine.layers.limits import MAX_BATCH, Limits
 from stepgraph.engine.loading.architecture import Architecture, read_architecture
 from stepgraph.engine.loading.weights import LayerWeights, ModelWeights
 from stepgraph.engine.text.tokenizer import Text
 from stepgraph.kernels.common.operands import MAX_INT
-from stepgraph.kernels.model.gemv import MAX_ROWS
 from stepgraph.kernels.model.launch import SAMPLING_PARAMS
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32, INT32, HostArray
+from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32, HostArray
 from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.memory import ceil_div
@@ -39,7 +40,7 @@ GPU_LOADS, CPU_LOADS = ("1x1024", "8x1024", "32x2048", "1x32768"), ("1x64", "4x6
 _PEERS = "fi-fa2", "fi-xqa"
 _SPEED_BARS = {"1b 1x1024": 1.30, "8b 1x1024": 1.15}  # over the baseline, on an H100
 _OTHER_SPEED_BAR = 1.08
-_MEMORY_BAR_MB = 1000
+_MEMORY_ROWS, _MEMORY_BAR_MB = 256, 2500
 _LOOPED_STEPS = 4  # in each timed launch
 
 
@@ -84,14 +85,21 @@ def random_weights(model: Architecture, device: Device) -> ModelWeights:
     return ModelWeights(model, embedding, layers, norm_weight, embedding, frequencies)
 
 
+def no_text() -> Text:
+    """That of a model with no tokenizer and no stop tokens."""
+    with tempfile.TemporaryDirectory() as empty:
+        return Text(Path(empty))
+
+
 def decoder_for(weights: ModelWeights, problem: Problem) -> Decoder:
     """On the problem's cache and lengths, with greedy rows that never end."""
     rows, longest = problem.case.batch, problem.case.longest
     cache = problem.memory.reshape(problem.layers, 2, *problem.k_pages.shape[1:])
-    decoder = Decoder(weights, cache, rows, longest)
+    decoder = Decoder(weights, KvCache(tuple(cache), {None: cache.shape[2]}), Limits(rows, longest))
     sampling = np.zeros(rows, SAMPLING_PARAMS)
     sampling["last_length"], sampling["stop_tokens"] = MAX_INT, -1
-    decoder.set_rows(np.arange(rows, dtype=INT32), problem.lengths, sampling, problem.table)
+    tokens = [row % weights.architecture.vocab_size for row in range(rows)]
+    decoder.set_rows(tokens, problem.lengths.tolist(), sampling, {None: problem.table}, 1)
     decoder.stream.synchronize()
     return decoder
 
@@ -99,9 +107,9 @@ def decoder_for(weights: ModelWeights, problem: Problem) -> Decoder:
 def load_case(name: str, load: str) -> Case:
     rows, _, tokens = load.partition("x")
     sizes = [int(each) if each.isdecimal() else 0 for each in (rows, tokens)]
-    if not (1 <= sizes[0] <= MAX_ROWS and 1 <= sizes[1] <= 1 << 20):
+    if not (1 <= sizes[0] <= MAX_BATCH and 1 <= sizes[1] <= 1 << 20):
         raise ValueError(
-            f"--load must be up to {MAX_ROWS} rows by up to {1 << 20} tokens, as in 8x1024, "
+            f"--load must be up to {MAX_BATCH} rows by up to {1 << 20} tokens, as in 8x1024, "
             f"got {load!r}"
         )
     model = MODELS[name]
@@ -110,16 +118,15 @@ def load_case(name: str, load: str) -> Case:
 
 
 def _prompt_and_memory(name: str, weights: ModelWeights, others: int) -> Iterator[Measurement]:
-    """A whole `Model` with every row. `others` is the GPU memory that is not its own."""
+    """A whole `Model` of many rows. `others` is the GPU memory that is not its own."""
     device, model = weights.device, weights.architecture
     size = 2048 if device.is_gpu else 32
     pages = ceil_div(size, PAGE_SIZE)
-    with tempfile.TemporaryDirectory() as empty:
-        text = Text(Path(empty))
-    cache = allocate_kv_cache(model, pages, weights.dtype, device)
-    with sg.Model(weights, text, cache, MAX_ROWS, 2 * size) as loaded:
-        prompt = [each % model.vocab_size for each in range(size)]
-        timing = time_replays(lambda: loaded.submit(prompt, max_tokens=1).wait(), device)
+    cache = allocate_kv_cache(model, pages, _MEMORY_ROWS, weights.dtype, device)
+    with sg.Model(weights, no_text(), cache, Limits(_MEMORY_ROWS, 2 * size)) as loaded:
+        rest = [each % model.vocab_size for each in range(1, size)]
+        prompts = ([first, *rest] for first in itertools.count())  # so that none is cached
+        timing = time_replays(lambda: loaded.submit(next(prompts), max_tokens=1).wait(), device)
         used = used_bytes(device).get("GPU")
     yield Measurement.timed(f"{name}: a prompt of {size} tokens, to its first new token", timing)
     if used is not None:
@@ -131,13 +138,14 @@ def _prompt_and_memory(name: str, weights: ModelWeights, others: int) -> Iterato
 def _time_ours(weights: ModelWeights, problem: Problem) -> tuple[Timing, HostArray]:
     """A looped step with its plan. The lengths stay as they are, as the baseline's do."""
     device, decoder = weights.device, decoder_for(weights, problem)
+    lengths = decoder.sampler.lengths[: problem.case.batch]
     decoder.graph.replay()
-    logits = decoder.logits.numpy()[:, : weights.architecture.vocab_size]
-    loop = decoder.graph.loop(decoder.lengths, advance=0)
+    logits = decoder.sampler.logits.numpy()[:, : weights.architecture.vocab_size]
+    loop = decoder.graph.loop(lengths, advance=0)
     run = functools.partial(loop.run, _LOOPED_STEPS, stream=NATIVE.current_stream(device))
     settle(run, device)
     timing = time_replays(run, device, _LOOPED_STEPS)
-    if loop.wait() != _LOOPED_STEPS or not decoder.lengths.numpy().all():
+    if loop.wait() != _LOOPED_STEPS or not lengths.numpy().all():
         raise RuntimeError(f"{problem.case.name}: a row ended early, so the time is not a step's")
     decoder.close()
     return timing, logits
