@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from stepgraph.engine.layers import limits
 from stepgraph.kernels.attention.geometry import MAX_BATCH
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.tools.bench.peers.decode import PEERS, Peer
@@ -25,7 +26,17 @@ from stepgraph.tools.bench.results import (
     Pass,
     load_report,
 )
-from stepgraph.tools.bench.suites import decode, prefill, profiler, replay, serve, soak, step, sweep
+from stepgraph.tools.bench.suites import (
+    decode,
+    jobs,
+    prefill,
+    profiler,
+    replay,
+    serve,
+    soak,
+    step,
+    sweep,
+)
 from stepgraph.tools.bench.suites.model import CPU_LOADS, GPU_LOADS, MODELS, load_case, run_models
 from stepgraph.tools.cli.bench_session import (
     DEFAULT_TOLERANCE,
@@ -270,16 +281,21 @@ def bench_replay(
     _run_groups("replay", flags, groups, only)
 
 
+ModelOption = Annotated[
+    list[str] | None,
+    Option(help=f"One of {', '.join(MODELS)}; repeatable. Default: 1b and 8b, or tiny on a CPU."),
+]
+
+
+def _models(names: list[str] | None, device: Device) -> Sequence[str]:
+    return _checked("--model", names or (["1b", "8b"] if device.is_gpu else ["tiny"]), MODELS)
+
+
 @app.command("model")
 @with_run_flags
 def bench_model(
     flags: RunFlags,
-    model: Annotated[
-        list[str] | None,
-        Option(
-            help=f"One of {', '.join(MODELS)}; repeatable. Default: 1b and 8b, or tiny on a CPU."
-        ),
-    ] = None,
+    model: ModelOption = None,
     load: Annotated[
         list[str] | None,
         Option(help=f"Rows x tokens; repeatable. Default on a GPU: {', '.join(GPU_LOADS)}."),
@@ -290,12 +306,38 @@ def bench_model(
 ) -> None:
     """Time a whole Llama decode step, with random weights, beside a PyTorch graph."""
     session = Session("model", flags)
-    names, loads = (["1b", "8b"], GPU_LOADS) if session.device.is_gpu else (["tiny"], CPU_LOADS)
+    loads = GPU_LOADS if session.device.is_gpu else CPU_LOADS
     cases = {
         name: [load_case(name, each) for each in load or loads]
-        for name in _checked("--model", model or names, MODELS)
+        for name in _models(model, session.device)
     }
     session.run(run_models(cases, session.device, baseline=not no_baseline))
+
+
+@app.command("jobs")
+@with_run_flags
+def bench_jobs(
+    flags: RunFlags,
+    model: ModelOption = None,
+    job: Annotated[
+        list[str] | None, Option(help=f"One of {', '.join(jobs.JOBS)}; repeatable. Default: all.")
+    ] = None,
+    max_batch: Annotated[int, Option(min=1, max=limits.MAX_BATCH, help="Of both engines.")] = 256,
+    batch_invariant: Annotated[
+        bool, Option("--batch-invariant", help="Load stepgraph's model with it.")
+    ] = False,
+    no_peers: NoPeersOption = False,
+) -> None:
+    """Time whole generation jobs, with random weights, beside vLLM."""
+    names, session = _checked("--job", job or list(jobs.JOBS), jobs.JOBS), Session("jobs", flags)
+    if not (device := session.device).is_gpu:
+        print("On the CPU, each job has fewer and shorter requests.")
+    models, peers = _models(model, device), not no_peers
+    session.run(
+        jobs.run_jobs(
+            models, names, device, max_batch=max_batch, batch_invariant=batch_invariant, peers=peers
+        )
+    )
 
 
 @app.command("soak")

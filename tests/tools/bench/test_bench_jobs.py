@@ -1,0 +1,82 @@
+"""`stepgraph bench jobs`: its jobs, its figures, and what it asks of vLLM."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from stepgraph.engine.layers.limits import Limits
+from stepgraph.tools.bench.results import load_report
+from stepgraph.tools.bench.suites import jobs
+
+from support.commands import output, refusal
+
+FAKE_VLLM = """
+import json, os, pathlib, types
+
+SamplingParams = dict
+
+class LLM:
+    def __init__(self, model, **options):
+        config = json.loads(pathlib.Path(model, "config.json").read_text())
+        seen = options | config | {"address": os.environ["VLLM_HOST_IP"]}
+        pathlib.Path(__file__).with_name("seen.json").write_text(json.dumps(seen))
+
+    def generate(self, prompts, params, use_tqdm):
+        replies = (types.SimpleNamespace(token_ids=[0] * x["max_tokens"]) for x in params)
+        return [types.SimpleNamespace(outputs=[each]) for each in replies]
+"""
+
+
+@pytest.mark.slow
+def test_a_run_is_saved_and_shown_again(device, tmp_path):
+    file, flags = tmp_path / "jobs.json", ("--device", device, "--no-peers", "--model", "tiny")
+    output(
+        "bench",
+        "jobs",
+        "--job",
+        "rollouts",
+        "--job",
+        "one",
+        "--max-batch",
+        8,
+        *flags,
+        "--json",
+        file,
+    )
+    report = load_report(file)
+    assert (report.kind, report.complete) == ("jobs", True)
+    timed = {each.name: each.value for each in report.measurements if each.unit == "ms"}
+    assert list(timed) == ["tiny rollouts: stepgraph", "tiny one: stepgraph"]
+    assert min(timed.values()) > 0
+    assert "0 worse" in output("bench", "show", file, "--compare", file)
+    assert "--job must be one of one, eight" in refusal("bench", "jobs", "--job", "two")
+
+
+def test_rollouts_share_prompts_with_each_other_and_not_with_the_warm_up():
+    job = jobs.make_job("rollouts", 1000, 1)
+    warm, timed = ({tuple(each.prompt[:16]) for each in asks} for asks in job)
+    assert (len(job.timed), len(timed), warm & timed) == (128, 16, set())
+
+
+def test_replies_that_end_early_get_no_time():
+    with pytest.raises(RuntimeError, match="ended early"):
+        jobs.make_job("one", 1000, 64).seconds(lambda asks: [[0] for _ in asks])
+
+
+@pytest.mark.slow
+def test_vllm_gets_the_same_model_and_jobs_and_its_failure_is_told(tmp_path, monkeypatch):
+    (executor := tmp_path / "vllm/v1/executor").mkdir(parents=True)
+    (executor / "uniproc_executor.py").touch()
+    (tmp_path / "vllm/__init__.py").write_text(FAKE_VLLM)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    given = "tiny", {"one": jobs.make_job("one", 1000, 64)}, Limits(8, 68), {"one": 1.0}
+    theirs, share = jobs._compare(*given)
+    assert (theirs.name, share.unit) == ("tiny one: vLLM", "%")
+    assert share.value > 100
+    seen = json.loads((tmp_path / "vllm/seen.json").read_text())
+    assert (seen["max_num_seqs"], seen["hidden_size"], seen["address"]) == (8, 256, "127.0.0.1")
+    (tmp_path / "vllm/__init__.py").write_text("raise ImportError('no kernels')")
+    with pytest.raises(RuntimeError, match=r"(?s)vLLM failed: .*no kernels"):
+        list(jobs._compare(*given))

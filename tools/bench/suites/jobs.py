@@ -1,0 +1,145 @@
+"""The jobs benchmark: whole batches of requests through `Model`, beside vLLM."""
+
+import functools
+import gc
+import random
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import stepgraph as sg
+from stepgraph.engine.layers.kv_cache import PAGE_SIZE, allocate_kv_cache
+from stepgraph.engine.layers.limits import Limits
+from stepgraph.engine.loading.architecture import Architecture
+from stepgraph.runtime.arrays.dtypes import BFLOAT16
+from stepgraph.runtime.cuda.device import Device
+from stepgraph.runtime.cuda.memory import ceil_div
+from stepgraph.tools.bench.peers.jobs import Ask, Job, has_vllm, time_vllm
+from stepgraph.tools.bench.progress import ProgressBar, progress_bar
+from stepgraph.tools.bench.results import Measurement
+from stepgraph.tools.bench.suites.model import MODELS, no_text, random_weights
+from stepgraph.tools.measure.memory import used_bytes
+
+
+class JobShape(NamedTuple):
+    """Sizes are drawn evenly between their two bounds."""
+
+    prompts: int
+    prompt_tokens: tuple[int, int]
+    reply_tokens: tuple[int, int]
+    samples: int = 1  # of each prompt
+    temperature: float = 0
+
+
+JOBS = {
+    "one": JobShape(1, (512, 512), (256, 256)),
+    "eight": JobShape(8, (512, 512), (256, 256)),
+    "batch": JobShape(256, (100, 1024), (100, 512)),
+    "rollouts": JobShape(16, (2048, 2048), (256, 256), samples=8, temperature=1),
+    "prompts": JobShape(32, (4096, 4096), (4, 4)),
+}
+_MAX_LENGTH = 4352
+_CPU_SHRINK = 64  # divides the counts of prompts and of tokens
+_WARM_UP_REQUESTS, _WARM_UP_TOKENS = 40, 4
+_NOISE = 0.03  # of a job's time, which is taken once
+
+
+def _asks(name: str, vocabulary: int, shrink: int, seed: int) -> list[Ask]:
+    """The seed changes the tokens, so that no prompt is cached, and not the sizes."""
+    shape, sizes, words = JOBS[name], random.Random(0), random.Random(f"{name}{seed}")
+    asks = []
+    for _ in range(ceil_div(shape.prompts, shrink)):
+        bounds = shape.prompt_tokens, shape.reply_tokens
+        prompt, reply = (ceil_div(sizes.randint(*each), shrink) for each in bounds)
+        tokens = words.choices(range(vocabulary), k=prompt)
+        asks += [Ask(tokens, reply, shape.temperature)] * shape.samples
+    return asks
+
+
+def make_job(name: str, vocabulary: int, shrink: int) -> Job:
+    others = _asks(name, vocabulary, shrink, 0)[:_WARM_UP_REQUESTS]
+    warm_up = [each._replace(tokens=min(each.tokens, _WARM_UP_TOKENS)) for each in others]
+    return Job(warm_up, _asks(name, vocabulary, shrink, 1))
+
+
+def _cache_pages(jobs: Mapping[str, Job], max_batch: int) -> int:
+    """Room for the `max_batch` longest requests of any job, so that neither engine preempts."""
+    sizes = (
+        [ceil_div(len(x.prompt) + x.tokens, PAGE_SIZE) for x in job.timed] for job in jobs.values()
+    )
+    return max(sum(sorted(each)[-max_batch:]) for each in sizes) + max_batch
+
+
+def _run(model: sg.Model, asks: Sequence[Ask]) -> list[list[int]]:
+    requests = [
+        model.submit(each.prompt, max_tokens=each.tokens, temperature=each.temperature)
+        for each in asks
+    ]
+    return [each.wait().tokens for each in requests]
+
+
+def _time_ours(
+    model: Architecture,
+    jobs: Mapping[str, Job],
+    limits: Limits,
+    device: Device,
+    progress: ProgressBar,
+) -> tuple[dict[str, float], int | None]:
+    """Each job's seconds, and the GPU's bytes in use beyond the weights and the KV cache."""
+    weights, pages = random_weights(model, device), _cache_pages(jobs, limits.max_batch)
+    cache, seconds = allocate_kv_cache(model, pages, limits.max_batch, BFLOAT16, device), {}
+    device.synchronize()
+    with sg.Model(weights, no_text(), cache, limits) as loaded:
+        for name, job in jobs.items():
+            progress.announce(name)
+            seconds[name] = job.seconds(functools.partial(_run, loaded))
+        used = used_bytes(device).get("GPU")
+    return seconds, used and used - weights.step_bytes - cache.nbytes
+
+
+def _timed(label: str, seconds: float) -> Measurement:
+    return Measurement(label, round(1e3 * seconds, 2), "ms", round(1e3 * _NOISE * seconds, 2))
+
+
+def _compare(
+    name: str, jobs: Mapping[str, Job], limits: Limits, ours: Mapping[str, float]
+) -> Iterator[Measurement]:
+    model = MODELS[name]
+    page_bytes = model.cache_elements(PAGE_SIZE) * BFLOAT16.itemsize
+    # vLLM will not start without room for one request of `max_length`, and keeps a page aside.
+    pages = max(_cache_pages(jobs, limits.max_batch), ceil_div(limits.max_length, PAGE_SIZE)) + 1
+    theirs = time_vllm(model, jobs, limits.max_batch, limits.max_length, pages * page_bytes)
+    for job, seconds in theirs.items():
+        yield _timed(f"{name} {job}: vLLM", seconds)
+        share = 100 * ours[job] / seconds
+        yield Measurement(f"{name} {job}: stepgraph's time over vLLM's", share, "%", _NOISE * share)
+
+
+def run_jobs(
+    models: Sequence[str],
+    names: Sequence[str],
+    device: Device,
+    *,
+    max_batch: int,
+    batch_invariant: bool,
+    peers: bool,
+) -> Generator[Measurement, None, None]:
+    shrink = 1 if device.is_gpu else _CPU_SHRINK
+    limits = Limits(max_batch, _MAX_LENGTH // shrink, batch_invariant)
+    engine = "stepgraph, batch-invariant" if batch_invariant else "stepgraph"
+    if peers and not (peers := device.is_gpu and has_vllm()):
+        print("vLLM is left out: it needs a GPU, and to be installed.")
+    with progress_bar(len(models)) as progress:
+        for name in models:
+            progress.announce(f"{name}: loading")
+            jobs = {job: make_job(job, MODELS[name].vocab_size, shrink) for job in names}
+            seconds, extra = _time_ours(MODELS[name], jobs, limits, device, progress)
+            yield from (_timed(f"{name} {job}: {engine}", each) for job, each in seconds.items())
+            if extra is not None:
+                label = f"{name}: GPU memory beyond the weights and cache, CUDA's context included"
+                yield Measurement(label, extra / 1e6, "MB", 10)
+            gc.collect()  # of the weights and the cache, before the next engine starts
+            sg.synchronize(device)
+            if peers:
+                progress.announce(f"{name}: vLLM, which takes minutes to start")
+                yield from _compare(name, jobs, limits, seconds)
+            progress.advance()
