@@ -152,10 +152,10 @@ def test_a_models_length_and_batch(folder):
     assert len(model.submit([5, 6], max_tokens=2, stop_tokens=[]).wait().tokens) == 2
     generate = "generate", folder, "--device", "cpu", "--max-tokens", 1, "--max-length"
     assert "from 2 to 16,777,216" in refusal(*generate, 2**24 + 1, "--prompt", "a")
-    prompts = ["--raw", *["--prompt", "a"] * 32]
+    prompts = ["--raw", *["--prompt", "a"] * 512]
     one = output(*generate, 8, *prompts[:3])
-    assert output(*generate, 8, *prompts) == "\n".join([one] * 32)
-    assert "up to 32 times" in refusal(*generate, 8, *prompts, "--prompt", "a")
+    assert output(*generate, 8, *prompts) == "\n".join([one] * 512)
+    assert "up to 512 times" in refusal(*generate, 8, *prompts, "--prompt", "a")
 
 
 def test_a_cache_that_cannot_fit_is_refused_before_the_weights_are_looked_for(tmp_path):

@@ -28,7 +28,7 @@ from stepgraph.runtime.scalars import checked_flag, checked_integer
 Key = TypeVar("Key")
 AnyPrompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-_GPU_STEPS = 16  # of a run: a few words of text, for host work of under 1% of the time
+_GPU_STEPS = 16  # of a run: a few words of text, and long beside the host's work between two
 
 
 class Model:

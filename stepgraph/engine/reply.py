@@ -3,9 +3,8 @@
 import math
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from stepgraph.engine.layers.sampler import Sampled
 from stepgraph.engine.options import Options
 from stepgraph.engine.text.detokenizer import Detokenizer
 from stepgraph.engine.text.reply_text import ReplyText
@@ -88,10 +87,12 @@ class Reply:
                 reason = "length"
             self.prompt_logprobs[before:], self.reason = new, reason
 
-    def take(self, sampled: Sampled) -> None:
+    def take(
+        self, new: list[int], scores: Sequence[float] = (), ranked: Sequence[dict[int, float]] = ()
+    ) -> None:
         """A run's tokens. The device ends a row by the rule of sample.cu, and knows no strings."""
         with self._lock:
-            if self.reason is not None or not (new := sampled.tokens):
+            if self.reason is not None or not new:
                 return
             before, reason, text = len(self.tokens), None, self._text
             if new[-1] < 0:
@@ -104,8 +105,8 @@ class Reply:
                 (text := self._borrow_text()).read(new)
                 if text.stopped:
                     new, reason = new[: text.tokens_read - before], "stop"
-            scores = sampled.logprobs[: len(new)] if self.options.scored else []
-            ranked = sampled.top_logprobs[: len(new)]
+            scores = scores[: len(new)] if self.options.scored else []
+            ranked = ranked[: len(new)]
             tokens, logprobs, top, at = self.tokens, self.logprobs, self.top_logprobs, before
             tokens[at:], logprobs[at:], top[at:], self.reason = new, scores, ranked, reason
             self._text = text

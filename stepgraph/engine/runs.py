@@ -33,7 +33,7 @@ class DecodeRun:
 
     def collect(self) -> None:
         for row, sampled in zip(self._rows, self._decoder.collect(), strict=True):
-            row.reply.take(sampled)
+            row.reply.take(*sampled)
             row.stored = row.reply.length - 1
 
 
@@ -82,4 +82,4 @@ class MixedRun:
                 row.reply.take_scores(list(itertools.islice(scores, len(positions))))
         if self._sampling:
             for row, sampled in zip(self._sampling, self._decoder.sampler.results(1), strict=True):
-                row.reply.take(sampled)
+                row.reply.take(*sampled)

@@ -136,6 +136,7 @@ class Scheduler:
         rows, pages, waiting = self.rows, self.pages, self.waiting
         budget, passed = self.prefiller.max_tokens - sum(counts), 0
         coming = {_next_page(row) for row, n in zip(rows, counts, strict=True) if n >= PAGE_SIZE}
+        growing = sum(row.reserved < row.reply.last_length for row in rows)
         while budget and passed < len(waiting) and len(rows) + passed < self.max_batch:
             if not (reply := waiting[passed]).is_wanted():
                 del waiting[passed]
@@ -145,8 +146,8 @@ class Scheduler:
                 pages.release(row)
                 passed += 1
                 continue
-            # A page to spare for each row, or the next step would preempt this one.
-            if rows and not pages.can_take(row, reply.known, len(rows)):
+            # A page to spare for each row that will grow, or a step soon would preempt this one.
+            if rows and not pages.can_take(row, reply.known, growing):
                 pages.release(row)
                 break
             count = min(reply.known - row.stored, budget, pages.room(row))
@@ -159,6 +160,7 @@ class Scheduler:
             del waiting[passed]
             counts.append(count)
             budget -= count
+            growing += row.reserved < reply.last_length
         return counts
 
     def _decode(self, steps: int) -> None:

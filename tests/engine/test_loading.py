@@ -366,7 +366,7 @@ def test_bench_model(device, tmp_path):
     saved = json.loads((tmp_path / "a").read_text())
     assert saved["complete"]
     assert all(each["value"] > 0 for each in saved["measurements"])
-    assert "--load must be" in refusal("bench", "model", *options, "--load", "33x8")
+    assert "--load must be" in refusal("bench", "model", *options, "--load", "513x8")
     assert "--model must be" in refusal("bench", "model", *options, "--model", "70b")
 
 
@@ -387,4 +387,6 @@ def test_the_baseline_computes_our_step(torch):
 
     with torch.compiler.set_stance("force_eager"):
         logits = baseline._step(attend, torch.arange(3))
-    np.testing.assert_allclose(logits.float(), decoder.logits.numpy(), atol=0.1)  # they are near 1
+    np.testing.assert_allclose(
+        logits.float(), decoder.sampler.logits.numpy(), atol=0.1
+    )  # they are near 1

@@ -1,1 +1,1 @@
-"""The forward pass, for decode and prefill."""
+"""The forward pass, and its recordings for decode and mixed steps."""

@@ -123,8 +123,8 @@ class Forward:
     def _after_norm(self, kind: EpilogueKind, out: Array, **others: Any) -> Epilogue:
         """The epilogue of a projection whose input is `buffers.normed`."""
         model, buffers = self.weights.architecture, self.buffers
-        norm = {"squares": buffers.squares, "hidden": model.hidden_size, "epsilon": model.epsilon}
-        return Epilogue(kind, out, cos_sin=buffers.cos_sin, **norm | others)
+        arrays: dict[str, Any] = {"squares": buffers.squares, "cos_sin": buffers.cos_sin, **others}
+        return Epilogue(kind, out, hidden=model.hidden_size, epsilon=model.epsilon, **arrays)
 
     def _add_residual(self, next_norm_weight: Array) -> Epilogue:
         buffers = self.buffers

@@ -79,6 +79,26 @@ def test_each_reply_is_that_of_submit(device):
     assert json.loads(TARGET.read_text().splitlines()[0])["index"] == 1  # which ended first
 
 
+def test_log_probabilities_penalties_and_batch_invariance():
+    write([{"prompt": [5, 6, 7], "max_tokens": 0}, {"prompt": [8, 9], "top_logprobs": 2}])
+    options = {"prompt_logprobs": True, "min_p": 0.5, "repetition_penalty": 2, "temperature": 2}
+    model = sg.Model.load("model", device="cpu", batch_invariant=True)
+    scored = model.submit([5, 6, 7], max_tokens=0, **options).wait()
+    made = model.submit([8, 9], max_tokens=2, top_logprobs=2, seed=11, **options).wait()
+    flags = "--prompt-logprobs", "--min-p", 0.5, "--repetition-penalty", 2
+    first, second = replies(*flags, "--batch-invariant", "--cache-tokens", 16)
+    assert (first["prompt_logprobs"], "logprobs" in first) == (scored.prompt_logprobs, False)
+    assert (second["tokens"], second["logprobs"]) == (made.tokens, made.logprobs)
+    assert second["top_logprobs"] == json.loads(json.dumps(made.top_logprobs))
+    assert "made with another" in refused_intact(*flags)
+    assert "line 1: max_tokens must be at least 1, or 0 with" in refused_intact()
+    assert "need --input" in refusal("generate", "model", "--prompt", "a", "--logprobs")
+    write([{"prompt": [5] * 20}])
+    assert "needs 21 tokens of cache, but --cache-tokens is 16" in refused_intact(
+        "--cache-tokens", 16
+    )
+
+
 def test_system_raw_stop_and_template():
     write([{"prompt": "a"}, {"messages": [SYSTEM, USER], "template": {"mark": "aaaa"}}])
     assert [x["prompt_length"] for x in replies("--system", "bb")] == [3 + 2, 2 + 7 + 4]
