@@ -9,7 +9,7 @@ import numpy as np
 from stepgraph.kernels.model.cpu import multiply
 from stepgraph.runtime.arrays.dtypes import UINT8, HostArray
 from stepgraph.runtime.arrays.strided import Strided, numpy_view
-from stepgraph.runtime.cuda.cublas import WORKSPACE_BYTES, Matmul
+from stepgraph.runtime.cuda.cublas import WORKSPACE_BYTES, Matmul, handle_of
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.driver import CudaError, check, cu
 from stepgraph.runtime.cuda.streams import immediately
@@ -67,6 +67,8 @@ class Gemm:
     """
 
     def __init__(self, device: Device, *, invariant: bool) -> None:
+        if device.is_gpu:
+            handle_of(device)
         self._invariant = invariant
         splits = device.is_gpu and not invariant
         self._workspace = Strided.allocate(device, (WORKSPACE_BYTES,), UINT8) if splits else None

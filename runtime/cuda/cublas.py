@@ -51,9 +51,10 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 @functools.cache
-def _handle(device: Device) -> c_void_p:
-    """It is never destroyed, since that waits for the whole context."""
-    _call("Create", byref(handle := c_void_p()))
+def handle_of(device: Device) -> c_void_p:
+    """Make it before any capture. It is never destroyed, since that waits for the whole context."""
+    with device.outside_capture():
+        _call("Create", byref(handle := c_void_p()))
     return handle
 
 
@@ -111,4 +112,4 @@ class Matmul(NamedTuple):
                 (rows, columns), pitch = array.shape, array.strides[0] // array.dtype.itemsize
                 sizes = c_uint64(columns), c_uint64(rows), c_int64(pitch)
                 layouts.append(_create(stack, "MatrixLayout", _DATA_TYPES[array.dtype], *sizes))
-            yield stack, _handle(device), operation, layouts
+            yield stack, handle_of(device), operation, layouts

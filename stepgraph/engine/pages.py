@@ -20,6 +20,7 @@ class Row:
     reply: Reply
     stored: int = 0  # tokens that are in the KV cache, or enqueued for it
     reserved: int = 0  # tokens that have pages, a multiple of PAGE_SIZE
+    published: int = 0  # tokens that the prefix cache has had, also a multiple
     publishable: bool = True  # all its KV cache is from the present weights
     counts: Array | None = None  # for penalties
 
@@ -43,7 +44,7 @@ class Pages:
         for pool in self.pools.values():
             if pool.length(row) > found:
                 pool.truncate(row, found)
-        row.stored = row.reserved = found
+        row.stored = row.reserved = row.published = found
         self.slide(row)
 
     def missing(self, row: Row, length: int) -> int:
@@ -79,10 +80,11 @@ class Pages:
             pool.release_before(row, row.stored + 1 - window)
 
     def publish(self, row: Row) -> None:
-        if row.publishable and row.stored >= PAGE_SIZE:
+        if row.publishable and row.stored >= row.published + PAGE_SIZE:
             tokens = row.reply.sequence(0, row.stored)
             for pool in self.pools.values():
                 pool.publish(row, tokens)
+            row.published = row.stored - row.stored % PAGE_SIZE
 
     def release(self, row: Row) -> None:
         for pool in self.pools.values():

@@ -60,6 +60,8 @@ class Scheduler:
                     self._decode(left)
                     break
                 self._run = MixedRun(self.decoder, self.prefiller, self.pages, self.rows, counts)
+                if left > 1:  # the next step's prompts get their pages while the GPU is busy
+                    self._admit([max(row.reply.known - row.stored, 1) for row in self.rows])
             if not self.decoder.weights.device.is_gpu:
                 self._collect()
         return bool(self.rows or self.waiting)
@@ -130,14 +132,17 @@ class Scheduler:
     def _admit(self, counts: list[int]) -> list[int]:
         """Lets requests join while there are rows, pages and tokens of the step for them.
 
+        `counts` has the running rows' tokens in the step, and is returned with the new rows'.
         One whose next page this step computes for another row is passed over, and finds that page
         in the prefix cache a step later.
         """
         rows, pages, waiting = self.rows, self.pages, self.waiting
+        if not waiting:
+            return counts
         budget, passed = self.prefiller.max_tokens - sum(counts), 0
         coming = {_next_page(row) for row, n in zip(rows, counts, strict=True) if n >= PAGE_SIZE}
         growing = sum(row.reserved < row.reply.last_length for row in rows)
-        while budget and passed < len(waiting) and len(rows) + passed < self.max_batch:
+        while budget > 0 and passed < len(waiting) and len(rows) + passed < self.max_batch:
             if not (reply := waiting[passed]).is_wanted():
                 del waiting[passed]
                 continue
