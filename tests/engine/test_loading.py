@@ -68,7 +68,8 @@ def test_a_setting_is_refused_by_name(folder, changes, message):
     ("keywords", "message"),
     [
         ({"dtype": "float16"}, "dtype must be bfloat16 or float32"),
-        ({"max_batch": 33}, "max_batch must be from 1 to 32"),
+        ({"max_batch": 513}, "max_batch must be from 1 to 512"),
+        ({"kv_dtype": "float8_e4m3fn"}, "with dtype float32, kv_dtype"),
         ({"max_length": 513}, "max_length must be from 2 to 512"),
         ({"cache_tokens": 0}, "cache_tokens must be at least 1"),
     ],
@@ -365,7 +366,7 @@ def test_bench_model(device, tmp_path):
     saved = json.loads((tmp_path / "a").read_text())
     assert saved["complete"]
     assert all(each["value"] > 0 for each in saved["measurements"])
-    assert "--load must be" in refusal("bench", "model", *options, "--load", "33x8")
+    assert "--load must be" in refusal("bench", "model", *options, "--load", "513x8")
     assert "--model must be" in refusal("bench", "model", *options, "--model", "70b")
 
 
@@ -386,4 +387,6 @@ def test_the_baseline_computes_our_step(torch):
 
     with torch.compiler.set_stance("force_eager"):
         logits = baseline._step(attend, torch.arange(3))
-    np.testing.assert_allclose(logits.float(), decoder.logits.numpy(), atol=0.1)  # they are near 1
+    np.testing.assert_allclose(
+        logits.float(), decoder.sampler.logits.numpy(), atol=0.1
+    )  # they are near 1
