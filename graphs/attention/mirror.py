@@ -5,6 +5,8 @@ import numpy as np
 from stepgraph.graphs.cache.journal import Mark, TrackedTable
 from stepgraph.runtime.arrays.dtypes import INT32, HostArray
 
+Entries = HostArray | list[int]
+
 # Past one changed entry in this many, listing them takes longer than sending the whole table.
 _SPARSE_SHARE = 16
 _NOTHING = np.empty(0, INT32)
@@ -24,7 +26,7 @@ class Mirror:
     def forget(self) -> None:
         self._known, self._followed = False, None
 
-    def changes(self, table: HostArray, width: int) -> tuple[HostArray, HostArray] | None:
+    def changes(self, table: HostArray, width: int) -> tuple[Entries, Entries] | None:
         """The flat positions and pages that differ from the device's, or None to send it whole.
 
         The device takes the first `width` columns. Nothing is known from here until `remember`,

@@ -202,7 +202,7 @@ class Updater:
         changed, pages = changes
         change.count = count = len(changed)
         if 2 * count > len(self._few_changes):
-            starts = changed.searchsorted(np.arange(rows + 1) * width)
+            starts = np.searchsorted(changed, np.arange(rows + 1) * width)
             listed = np.concatenate((changed, pages, starts), dtype=INT64)
             change.listed = self._ring.write(listed, stream)
         elif count:

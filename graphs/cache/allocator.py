@@ -104,23 +104,53 @@ class Allocator:
         how many of its old pages each of those rows kept.
         """
         size, growing = self.page_size, [entries[row] for row in rows]
-        old = [entry.pages for entry in growing]
-        kept, lost = list(map(len, old)), dict[int, int]()  # by index in `rows`
+        kept, lost = [len(entry.pages) for entry in growing], dict[int, int]()  # by index in `rows`
         leaving: dict[int, int] = {}  # of each shared page, how many holders
         for index, entry in enumerate(growing):
             if entry.length % size and self._is_shared(
-                page := old[index][-1], leaving.get(page, 0)
+                page := entry.pages[-1], leaving.get(page, 0)
             ):
                 leaving[page] = leaving.get(page, 0) + 1
                 kept[index], lost[index] = kept[index] - 1, page
         needed = [-(after[row] // -size) - count for row, count in zip(rows, kept, strict=True)]
-        taken, first = self.next_free(sum(needed)), 0
+        taken, ends = self.next_free(sum(needed)), itertools.accumulate(needed)
+        tables = [
+            entry.pages[:count] + taken[end - more : end]
+            for entry, count, more, end in zip(growing, kept, needed, ends, strict=True)
+        ]
+        copies = [(page, tables[i][kept[i]], growing[i].length) for i, page in lost.items()]
+        slots = self._slots_to_copy(copies) if copies else (NO_SLOTS, NO_SLOTS)
+        self._lengthen(entries, before, after, growing, tables, taken, [*lost.values()])
+        return slots, kept
+
+    def grow_by_pages(
+        self,
+        entries: Sequence[Entry],
+        before: Iterable[int],
+        after: Sequence[int],
+        rows: Sequence[int],
+    ) -> "array[int]":
+        """A quicker `grow`, if each of `rows` goes from a full page into the one returned."""
+        growing, taken = [entries[row] for row in rows], self.next_free(len(rows))
+        tables = [entry.pages + taken[i : i + 1] for i, entry in enumerate(growing)]
+        self._lengthen(entries, before, after, growing, tables, taken, ())
+        return taken
+
+    def _lengthen(
+        self,
+        entries: Sequence[Entry],
+        before: Iterable[int],
+        after: Sequence[int],
+        growing: Sequence[Entry],
+        tables: Sequence["array[int]"],
+        taken: Sequence[int],
+        lost: Sequence[int],
+    ) -> None:
+        old = [entry.pages for entry in growing]
         try:
-            for entry, count, more in zip(growing, kept, needed, strict=True):
-                entry.pages = entry.pages[:count] + taken[first : first + more]
-                first += more
-            copies = [(x, growing[i].pages[kept[i]], growing[i].length) for i, x in lost.items()]
-            self._move(taken, (), list(lost.values()))
+            for entry, pages in zip(growing, tables, strict=True):
+                entry.pages = pages
+            self._move(taken, (), lost)
             for entry, length in zip(entries, after, strict=True):
                 entry.length = length
         except BaseException:
@@ -130,7 +160,6 @@ class Allocator:
                 entry.length = int(length)
             self.count()
             raise
-        return self._slots_to_copy(copies) if copies else (NO_SLOTS, NO_SLOTS), kept
 
     def count(self) -> None:
         """Each page's holders, the idle pages, and the stack of free ones, lowest on top."""

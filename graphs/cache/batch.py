@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepgraph.graphs.cache.allocator import EMPTY_ROW, NO_PAGE, Allocator, Entry, Slots
+from stepgraph.graphs.cache.allocator import EMPTY_ROW, NO_PAGE, NO_SLOTS, Allocator, Entry, Slots
 from stepgraph.graphs.cache.journal import Mark, TrackedTable
 from stepgraph.kernels.attention.geometry import MAX_LENGTH
 from stepgraph.runtime.arrays.dtypes import INT32, INT64, HostArray
@@ -63,13 +63,19 @@ class Batch:
         """
         self._catch_up()
         allocator, before = self._allocator, self._lengths
-        after = before + self._counts(tokens)
+        after = before + (counts := self._counts(tokens))
         rows = (after > self._room).nonzero()[0].tolist()
         self._intact = False
         allocator.touched.recent().extend(self._ids)
-        copies, kept = allocator.grow(self._entries, before, after.tolist(), rows)
+        growth = self._entries, before, after.tolist(), rows
+        if counts is self._live and not self._shared_tails:
+            copies = NO_SLOTS, NO_SLOTS
+            self._write_pages(rows, allocator.grow_by_pages(*growth))
+        else:
+            copies, kept = allocator.grow(*growth)
+            self._write_tails(rows, kept)
+            self._shared_tails.difference_update(rows)
         self._lengths = after
-        self._write_tails(rows, kept)
         self._seen, self._intact = allocator.touched.mark(), True
         return copies
 
@@ -109,6 +115,7 @@ class Batch:
         self._ids = [0] * rows  # of the entries, as the allocator's journal names them
         self._lengths, self._room, self._live = np.zeros((3, rows), INT64)
         self._stale = set(range(len(self._sequences)))
+        self._shared_tails: set[int] = set()  # rows whose `room` ends inside a page
         self._seen = self._allocator.touched.mark()
         self._use(TrackedTable(rows, 1))
         self._intact = True
@@ -120,6 +127,8 @@ class Batch:
         if not self._intact:
             self._start_over()
         allocator, sequences, stale = self._allocator, self._sequences, self._stale
+        if not stale and allocator.touched.is_at(self._seen):
+            return
         touched = allocator.touched.since(self._seen)
         if touched is None:
             stale.update(range(len(sequences)))
@@ -139,7 +148,12 @@ class Batch:
         live = entry is not EMPTY_ROW
         self._entries[row], self._ids[row] = entry, id(entry) if live else 0
         self._lengths[row], self._live[row] = entry.length, live
-        self._room[row] = self._allocator.room(entry)
+        self._room[row] = room = self._allocator.room(entry)
+        (
+            self._shared_tails.add
+            if room % self._allocator.page_size
+            else self._shared_tails.discard
+        )(row)
         self._widen(len(entry.pages))
         held = self._table.entries[row]
         pages = np.full(len(held), NO_PAGE, INT32)
@@ -160,6 +174,17 @@ class Batch:
             for position, page in enumerate(pages[column:], start + column):
                 changed.append(position)
                 table[position] = page
+
+    def _write_pages(self, rows: list[int], pages: Iterable[int]) -> None:
+        """Of rows that have grown by one page each."""
+        room, size = self._room.data, self._allocator.page_size
+        columns = [room[row] // size for row in rows]
+        width = self._widen(max(columns, default=0) + 1)
+        table, changed = self._table.flat.data, self._table.journal.recent()
+        for row, column, page in zip(rows, columns, pages, strict=True):
+            changed.append(position := row * width + column)
+            table[position] = page
+            room[row] += size
 
     def _widen(self, columns: int) -> int:
         """Returns the table's width, which doubles when it must grow, so that it seldom does."""

@@ -25,6 +25,9 @@ class Journal:
     def mark(self) -> Mark:
         return self._parts[1], len(self._parts[1])
 
+    def is_at(self, mark: Mark) -> bool:
+        return mark[0] is self._parts[1] and mark[1] == len(mark[0])
+
     def since(self, mark: Mark | None) -> list[int] | None:
         """None if the mark is too old, or another journal's."""
         older, newer = self._parts
@@ -59,17 +62,16 @@ class TrackedTable:
 
     def changes(
         self, mark: Mark | None, width: int, most: int
-    ) -> tuple[HostArray, HostArray] | None:
+    ) -> tuple[list[int], list[int]] | None:
         """Ascending flat positions in its first `width` columns, and their pages.
 
         None if it does not know them, or has listed more than `most`.
         """
         if (listed := self.journal.since(mark)) is None or len(listed) > most:
             return None
-        positions = np.array(sorted(set(listed)), np.int64)
-        pages = self.flat[positions]
-        if width == self.entries.shape[1]:
-            return positions, pages
-        rows, columns = np.divmod(positions, self.entries.shape[1])
-        inside = columns < width
-        return (rows * width + columns)[inside], pages[inside]
+        # For a step's few, Python is quicker than NumPy.
+        positions, table, columns = sorted(set(listed)), self.flat.data, self.entries.shape[1]
+        if width == columns:
+            return positions, [table[at] for at in positions]
+        inside = [at for at in positions if at % columns < width]
+        return [at // columns * width + at % columns for at in inside], [table[at] for at in inside]

@@ -94,7 +94,7 @@ template <class S>
 void combine(const SplitArguments& args, const ThreadCoord<S>& coord, const Segment& segment,
              const typename S::Shared& shared, float v_scale) {
   constexpr int kColumns = S::kValueDim / 4;
-  constexpr int kEach = !S::kWide ? 1 : kColumns % 8 ? 2 : 8, kStep = kColumns / kEach;
+  constexpr int kEach = !S::kWide ? 1 : kColumns % 4 ? 2 : 4, kStep = kColumns / kEach;
   const int queries = min(S::kBlockQueries, S::kQueries - coord.block_query);
   for (int i = threadIdx.x; i < queries * kStep; i += S::kThreads) {
     const int query = i / kStep, column = i % kStep;

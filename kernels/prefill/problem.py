@@ -83,7 +83,7 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
     config = variant.config() | {"kAligned": aligned}
     if tiling is None:
         return config
-    asynchronous = aligned and variant.dtype == variant.kv_dtype
+    copied = aligned and variant.dtype == variant.kv_dtype
     return config | {
         "kConsumers": tiling.consumers,
         "kHeld": tiling.held,
@@ -91,7 +91,8 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
         "kStages": tiling.stages,
         "kHeldStages": tiling.held_stages,
         "kSharedBytes": tiling.shared_bytes,
-        "kProducerRegisters": 40 if asynchronous else 72 if variant.kv_dtype == DS_MLA else 56,
+        "kProducerRegisters": (40 if copied else 56)
+        + 16 * (variant.boxed or variant.kv_dtype == DS_MLA),
     }
 
 

@@ -101,8 +101,8 @@ class TileRing {
     if (boxes.usable) {
       fetch_boxes<Stored>(tile, row, boxes.left, map, cache.token, boxes.once, landed);
     } else {
-      if constexpr (kWidens) tile.template fetch_narrow<Stored>(row);
-      if constexpr (!kWidens) tile.template load<Stored, true>(row, cache);
+      if constexpr (kWidens) tile.template fetch_narrow<Stored, 1>(row);
+      if constexpr (!kWidens) tile.template load<Stored, true, 1>(row, 0, 0);
       asm volatile("cp.async.wait_all;" ::: "memory");
       fence_for_wgmma();
       landed.arrive();

@@ -30,10 +30,9 @@ struct alignas(1024) SmemTile {
 
   // For the whole producer. A null row becomes zeros, so unused memory never meets an MMA.
   // The strides are a PagedView struct's, and are not used if the rows are `kAligned`.
-  template <class Stored, bool kAligned>
+  template <class Stored, bool kAligned, int kTogether = kAligned ? 8 : 1>
   void load(const char* own, long long chunk_stride, long long element_stride) {
     static_assert(!kAligned || kSame<Stored, T>, "see fetch_narrow");
-    constexpr int kTogether = kAligned ? 8 : 1;
     const unsigned lane = threadIdx.x % 8;
     uint4* const first = const_cast<uint4*>(&at(threadIdx.x / 8, lane));
 #pragma unroll kTogether
@@ -64,11 +63,11 @@ struct alignas(1024) SmemTile {
   static constexpr int narrow_block(int pass) { return 2 * pass + (2 * pass + 1 < kBlocks); }
 
   // For the whole producer: starts copying aligned 8-bit rows. A record's tail is already in T.
-  template <class Stored>
+  template <class Stored, int kTogether = 8>
   void fetch_narrow(const char* own) {
     constexpr int kPairs = kNarrowPairs<Stored>;
     const unsigned lane = threadIdx.x % 8;
-#pragma unroll
+#pragma unroll kTogether
     for (int i = 0; i < kRows / 16; ++i) {
       const char* source = from_owner(own, i);
 #pragma unroll
