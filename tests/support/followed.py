@@ -56,11 +56,12 @@ class Decoder:
         self.q, self.out = (sg.zeros((rows, 32, 128), "bfloat16", device) for _ in range(2))
         self.table = np.arange(rows * length // 16).reshape(rows, -1)
         self.pages = sg.zeros((self.table.size, 16, 8, 128), "bfloat16", device)
+        self.values = sg.zeros(self.pages.shape, "bfloat16", device)
 
     def forward(self):
         for layer in range(self.layers):
             with sg.scope(f"layer{layer}"):
-                self.attention(self.q, self.pages, self.pages, out=self.out)
+                self.attention(self.q, self.pages, self.values, out=self.out)
                 if self.spin_us:
                     spin(self.device, self.spin_us)
 

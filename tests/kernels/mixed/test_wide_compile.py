@@ -40,7 +40,8 @@ def test_attention(architecture, variant, kernel):
     if kernel == "split":
         template = split_template(make_schedule(geometry, properties))
     else:
-        template = forward_template(variant_of(geometry, listed=kernel == "sparse"), properties)
+        heads = variant_of(geometry, listed=kernel == "sparse", boxed=kernel == "prefill")
+        template = forward_template(heads, properties)
     binary = template.compile(architecture)
     assert "warning" not in binary.log
     assert "Performance Loss" not in binary.log

@@ -54,10 +54,11 @@ class Step:
         )
         self.q, self.out = (sg.zeros((3, 32, 128), "bfloat16", device) for _ in range(2))
         self.pages = sg.zeros((96, 16, 8, 128), "bfloat16", device)
+        self.values = sg.zeros(self.pages.shape, "bfloat16", device)
         self.table = np.arange(96).reshape(3, 32)
 
     def attend(self):
-        self.attention(self.q, self.pages, self.pages, out=self.out)
+        self.attention(self.q, self.pages, self.values, out=self.out)
 
 
 @pytest.mark.parametrize("programmatic", [False, True])
