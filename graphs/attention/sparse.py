@@ -67,7 +67,7 @@ def _checked_slots(slots: Any, q: Strided, cache: KvCache) -> Indices:
     return found
 
 
-def _checked(
+def checked_sparse(
     q: Any,
     k_pages: Any,
     v_pages: Any,
@@ -124,5 +124,5 @@ def sparse_attention(
     """
     options = Options(out, lse, scale, sinks, soft_cap, k_scale=k_scale, v_scale=v_scale)
     values = q, k_pages, v_pages, slots, value_dim, kv_dtype, return_lse, *options
-    made = run_function(_checked, values, stream)
+    made = run_function(checked_sparse, values, stream)
     return with_made((out, lse), made) if return_lse else with_made([out], made)[0]

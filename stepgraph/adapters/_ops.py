@@ -4,6 +4,7 @@ An operator that writes to an argument cannot have a gradient. So attention that
 tokens comes twice: as it is, and with `_append`, which takes `new_k` and `new_v` last.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,13 +15,17 @@ from torch import Tensor
 import stepgraph as sg
 from stepgraph.adapters._numbers import number
 from stepgraph.graphs.attention.decode import checked_decode
+from stepgraph.graphs.attention.sparse import checked_sparse
+from stepgraph.kernels.attention.kv_cache import DS_MLA_NARROW
 from stepgraph.kernels.attention.options import Options
 from stepgraph.runtime.eager import run_function
 from stepgraph.runtime.scalars import checked_number
 
-_PAGES = "Tensor q, Tensor k_pages, Tensor v_pages"
+_PAGES = "Tensor q, Tensor k_pages, Tensor? v_pages"
 _STEP = "Tensor block_table, Tensor lengths"
 FP8 = "Tensor? k_scale, Tensor? v_scale, str? kv_dtype"
+_LATENT = "SymInt? value_dim"
+DS_MLA = "fp8_ds_mla"
 _GRADIENTS = "(Tensor, Tensor, Tensor, Tensor)"
 SCORES = "float? scale, SymInt? window, float? soft_cap, Tensor? sinks, Tensor? alibi_slopes"
 
@@ -48,7 +53,7 @@ class Operator:
         kinds = enumerate(zip(parameters.split(", "), names, strict=True))
         self._numbers = [(i, name) for i, (kind, name) in kinds if not kind.startswith("Tensor")]
         for index, each in enumerate(written):
-            parameters = parameters.replace(f"Tensor {each}", f"Tensor(a{index}!) {each}")
+            parameters = re.sub(rf"Tensor(\?? {each}\b)", rf"Tensor(a{index}!)\1", parameters)
 
         def run(*arguments: Any) -> Any:
             return function(**dict(zip(names, arguments, strict=True)))
@@ -69,7 +74,8 @@ class Operator:
         # The dispatcher would take several times as long as a decode call.
         result = self._run(*arguments)
         if self._written:
-            torch.autograd.graph.increment_version([arguments[i] for i in self._written])
+            written = [arguments[i] for i in self._written if arguments[i] is not None]
+            torch.autograd.graph.increment_version(written)
         return result
 
 
@@ -102,18 +108,26 @@ def fp8_arguments(pages: Tensor, k_scale: Any, v_scale: Any, kv_dtype: Any) -> t
     return *scales, None if kv_dtype is None else str(kv_dtype)
 
 
-def _result_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    value_dim = v.shape[2 if k.ndim == 5 else -1]
-    return q.new_empty((*q.shape[:-1], value_dim)), q.new_empty(q.shape[:-1], dtype=torch.float32)
+def _attention(
+    name: str, parameters: str, function: Callable[..., Any], written: tuple[str, ...] = ()
+) -> Operator:
+    """An operator from the queries, the keys, the values and more to `(out, lse)`."""
 
+    def shapes(q: Tensor, k: Tensor, v: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
+        given = dict(zip(_names(parameters)[3:], others, strict=True))
+        if v is not None:
+            width = v.shape[2 if k.ndim == 5 else -1]
+        elif (width := given["value_dim"]) is None:
+            width = DS_MLA_NARROW if given.get("kv_dtype") == DS_MLA else k.shape[-1]
+        return q.new_empty((*q.shape[:-1], width)), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
-_attention = partial(Operator, returns="(Tensor, Tensor)", shapes=_result_shapes)
+    return Operator(name, parameters, function, "(Tensor, Tensor)", shapes, written)
 
 
 def define_pair(name: str, parameters: str, function: Callable[..., Any]) -> tuple[Any, Any]:
-    """`name` and `name_append`, from the queries, the KV cache and more to `(out, lse)`."""
+    """`name` and `name_append`, which also stores new tokens in the KV cache."""
     cache = tuple(_names(parameters)[1:3])
-    storing = f"{parameters}, Tensor new_k, Tensor new_v"
+    storing = f"{parameters}, Tensor new_k, Tensor? new_v"
     plain = _attention(name, parameters, function)
     return plain, _attention(f"{name}_append", storing, function, written=cache)
 
@@ -121,15 +135,13 @@ def define_pair(name: str, parameters: str, function: Callable[..., Any]) -> tup
 def call_pair(pair: tuple[Any, Any], arguments: tuple[Any, ...], new_k: Any, new_v: Any) -> Any:
     if new_k is None and new_v is None:
         return pair[0](*arguments)
-    if new_k is None or new_v is None:
+    if new_k is None:
         raise ValueError("new_k and new_v must be given together")
     return pair[1](*arguments, new_k, new_v)
 
 
-def _add_gradient(
-    forward: Any, name: str, parameters: str, function: Callable[..., Any], fp8: bool = False
-) -> None:
-    """`parameters` are the forward operator's, up to those for FP8 if it has them."""
+def _add_gradient(forward: Any, name: str, parameters: str, function: Callable[..., Any]) -> None:
+    """`parameters` are the forward operator's first ones, which the backward pass also takes."""
     names = _names(parameters)
     sinks_at, slopes_at = names.index("sinks"), names.index("alibi_slopes")
 
@@ -151,15 +163,20 @@ def _add_gradient(
         if inputs[slopes_at] is not None and inputs[slopes_at].requires_grad:
             raise ValueError("alibi_slopes requires a gradient, but none is computed for it")
         ctx.mark_non_differentiable(output[1])
-        inputs = inputs[: len(names)]
+        ctx.count, inputs = len(inputs), inputs[: len(names)]
         ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
         ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
 
     def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         inputs = [c if t is None else t for t, c in zip(tensors, ctx.constants, strict=True)]
-        found: list[Tensor | None] = [None] * (len(names) + fp8 * len(_names(FP8)))
-        found[0], found[1], found[2], d_sinks = gradients(d_out, out, lse, *inputs)
+        found: list[Tensor | None] = [None] * ctx.count
+        if latent := inputs[2] is None:
+            inputs[2] = inputs[1][..., : out.shape[-1]]
+        found[0], d_k, d_v, d_sinks = gradients(d_out, out, lse, *inputs)
+        if latent:
+            d_k, d_v = d_k + torch.nn.functional.pad(d_v, (0, d_k.shape[-1] - d_v.shape[-1])), None
+        found[1:3] = d_k, d_v
         found[sinks_at] = None if inputs[sinks_at] is None else d_sinks
         return tuple(found)
 
@@ -169,7 +186,7 @@ def _add_gradient(
 def decode(
     q: Tensor,
     k_pages: Tensor,
-    v_pages: Tensor,
+    v_pages: Tensor | None,
     block_table: Tensor,
     lengths: Tensor,
     *,
@@ -178,6 +195,8 @@ def decode(
     kv_dtype: Any = None,
     partition_tokens: int | None = None,
     batch_invariant: bool = False,
+    share_prefixes: bool = False,
+    value_dim: int | None = None,
     **options: Any,
 ) -> Any:
     """Returns `(out, lse)`, or None if `out` is among the options.
@@ -186,17 +205,8 @@ def decode(
     scratch memory from PyTorch's allocator, so all those calls reuse one piece of the graphs' pool.
     """
     allocates = "out" not in options
-    others = (
-        query_counts,
-        window,
-        kv_dtype,
-        partition_tokens,
-        batch_invariant,
-        False,
-        None,
-        None,
-        allocates,
-    )
+    modes = partition_tokens, batch_invariant, share_prefixes
+    others = query_counts, window, kv_dtype, *modes, value_dim, None, allocates
     arguments = q, k_pages, v_pages, block_table, lengths, *others
     made = run_function(
         checked_decode, (*arguments, *Options(**options)), None, in_torch_capture=True
@@ -204,22 +214,44 @@ def decode(
     return (made[0], made[1]) if allocates else None
 
 
+def _sparse(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor | None,
+    slots: Tensor,
+    value_dim: int | None,
+    kv_dtype: str | None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """Its scratch memory is PyTorch's, for the same reason as `decode`'s."""
+    arguments = q, k_pages, v_pages, slots, value_dim, kv_dtype, True, *Options(**options)
+    out, lse = run_function(checked_sparse, arguments, None, in_torch_capture=True)
+    return out, lse
+
+
 DECODE = define_pair(
     "decode",
     f"{_PAGES}, {_STEP}, Tensor? query_counts, Tensor? tree_mask, SymInt? partition_tokens, "
-    f"bool batch_invariant, {SCORES}, {FP8}",
+    f"bool batch_invariant, bool share_prefixes, {SCORES}, {FP8}, {_LATENT}",
     decode,
 )
 
-_PREFILL = f"{_PAGES}, {_STEP}, Tensor? query_starts, bool causal, {SCORES}"
-PREFILL = define_pair("prefill", f"{_PREFILL}, {FP8}", partial(sg.prefill, return_lse=True))
-_add_gradient(PREFILL[0], "prefill", _PREFILL, sg.prefill_backward, fp8=True)
+_SPARSE = f"{_PAGES}, Tensor slots, float? scale, float? soft_cap, Tensor? sinks, {FP8}, {_LATENT}"
+SPARSE = _attention("sparse_attention", _SPARSE, _sparse)
 
-_DENSE = f"Tensor q, Tensor k, Tensor v, bool causal, {SCORES}"
-DENSE = _attention("dense_attention", _DENSE, partial(sg.dense_attention, return_lse=True))
+_PREFILL = f"{_PAGES}, {_STEP}, Tensor? query_starts, bool causal, {SCORES}"
+PREFILL = define_pair(
+    "prefill", f"{_PREFILL}, {FP8}, {_LATENT}", partial(sg.prefill, return_lse=True)
+)
+_add_gradient(PREFILL[0], "prefill", _PREFILL, sg.prefill_backward)
+
+_DENSE = f"Tensor q, Tensor k, Tensor? v, bool causal, {SCORES}"
+DENSE = _attention(
+    "dense_attention", f"{_DENSE}, {_LATENT}", partial(sg.dense_attention, return_lse=True)
+)
 _add_gradient(DENSE, "dense_attention", _DENSE, sg.dense_attention_backward)
 
-_APPEND = f"Tensor k_pages, Tensor v_pages, Tensor new_k, Tensor new_v, Tensor slots, {FP8}"
+_APPEND = f"Tensor k_pages, Tensor? v_pages, Tensor new_k, Tensor? new_v, Tensor slots, {FP8}"
 APPEND = Operator("append", _APPEND, sg.append, written=("k_pages", "v_pages"))
 
 MERGE_STATES = Operator(

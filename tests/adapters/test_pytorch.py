@@ -9,6 +9,7 @@ from stepgraph.adapters import flash_attn, vllm
 from stepgraph.adapters import pytorch as ops
 
 from support.bad_input import raises_naming
+from support.latent import attend_latent, gathered, records, top_slots
 from support.tensors import (
     DIM,
     HEADS,
@@ -40,6 +41,7 @@ class Inputs:
         self.k, self.v = (random(device, 24, KV_HEADS, DIM) for _ in "kv")
         self.sinks = random(device, HEADS, dtype=torch.float32)
         self.slots = torch.arange(24, device=device)
+        self.top = top_slots(pages.k, 2, 40)
 
     def learning(self):
         for each in self.prompt, self.k, self.v, self.sinks, *self.cache:
@@ -75,6 +77,7 @@ CALLS = {
     "dense_attention": lambda x: ops.dense_attention(x.prompt[None], x.k[None], x.v[None]),
     "append": lambda x: ops.append(*x.cache, x.k, x.v, x.slots),
     "merge_states": merged,
+    "sparse_attention": lambda x: ops.sparse_attention(x.q, *x.cache, x.top, sinks=x.sinks),
     "kv_cache": unpaged_decode,
     "kv_cache_append": lambda x: unpaged_decode(x, k=x.k[:2, None], v=x.v[:2, None]),
 }
@@ -104,6 +107,49 @@ def test_opcheck(device, name):
     if forward != name:
         arguments = [x.detach() if torch.is_tensor(x) else x for x in arguments]
     assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def latent_calls(q, pages, table, lengths, new, slots, **options):
+    """Each operator that takes pages, with no values of their own. `new` has one token a row."""
+    step, starts = (table, lengths), torch.arange(len(q) + 1, device=q.device)
+    ops.append(pages, None, new, None, slots[:, 0], kv_dtype=options.get("kv_dtype"))
+    return [
+        ops.decode(q, pages, None, *step, new_k=new, **options),
+        ops.decode(q, pages, None, *step, share_prefixes=True, **options),
+        ops.prefill(q, pages, None, *step, starts, new_k=-new, **options),
+        ops.sparse_attention(q, pages, None, slots, **options),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"value_dim": 512}, {"kv_dtype": "fp8_ds_mla"}], ids=str)
+def test_latent_heads_compiled_whole(options):
+    cache, q, new = (random("cpu", *x, 576) for x in [(4, 16, 1), (2, 16), (2, 1)])
+    pages = cache.clone() if "value_dim" in options else records(cache)[0]
+    step = integers("cpu", [[0, 1], [0, 2]]), integers("cpu", [20, 32])
+    slots = integers("cpu", [[48, 3, 19], [49, -1, 47]])
+    compiled = torch.compile(latent_calls, fullgraph=True, backend=backend("cpu"))
+    found = compiled(q, pages, *step, new, slots, **options)
+
+    def expected(stored, lists):
+        cache.flatten(0, 1)[[48, 49, 19, 47]] = torch.cat([new, stored])
+        real = cache if "value_dim" in options else records(cache)[1]
+        return attend_latent(q[:, None], gathered(real, lists))[0][:, 0]
+
+    rows = torch.tensor([[*range(20), *[-1] * 12], [*range(16), *range(32, 48)]])
+    wanted = [*[expected(new, rows)] * 2, expected(-new, rows), expected(-new, slots)]
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_close(ours, theirs)
+
+
+def test_latent_keys_also_get_the_gradient_of_the_values():
+    q, k = (random("cpu", 2, 9, heads, DIM).requires_grad_() for heads in (HEADS, 1))
+    out, (expected, _) = (
+        ops.dense_attention(q, k, None, value_dim=64),
+        attend_rows(q, k, k[..., :64]),
+    )
+    assert_close(out, expected)
+    assert_gradients_close(out, expected, (q, k))
 
 
 def test_decode_is_the_function_of_that_name(device):

@@ -1,6 +1,5 @@
 """What an installed stepgraph does to a vLLM that does not choose it. `.ci/vllm` runs this."""
 
-import importlib.util
 import sys
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from stepgraph.adapters import _vllm_plugin
 
 from support.commands import python
+from support.vllm import INSTALLED
 
 LOADED = """
 import sys
@@ -26,7 +26,7 @@ print("found", custom.get_path())
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+@pytest.mark.skipif(not INSTALLED, reason="vLLM is not installed")
 def test_it_takes_only_a_free_name_and_imports_nothing_of_stepgraph():
     lines = python(LOADED).out.splitlines()
     assert [line for line in lines if line.startswith("found")] == [

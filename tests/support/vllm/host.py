@@ -5,14 +5,15 @@ the model runners are the ones that drive a GPU.
 """
 
 import importlib.metadata
-import importlib.util
 import os
 
 import pytest
 
 import stepgraph as sg
 
-if not importlib.util.find_spec("vllm"):
+from support.vllm import INSTALLED
+
+if not INSTALLED:
     pytest.skip("vLLM is not installed", allow_module_level=True)
 
 OLDEST = importlib.metadata.version("vllm").startswith("0.26.")
