@@ -18,6 +18,7 @@ from stepgraph.adapters._flash_attn.rotary import Rotary
 from stepgraph.adapters._flash_attn.rows import Result, batch_of
 from stepgraph.adapters._flash_attn.scores import Scores, check_dropout, make_scores
 from stepgraph.adapters._flash_attn.varlen import checked_keys, varlen
+from stepgraph.adapters._latent import absorbed
 from stepgraph.adapters._numbers import number
 
 __all__ = [
@@ -59,12 +60,14 @@ def flash_attn_func(
 ) -> Any:
     """Attention over [batch, tokens, heads, dim], with gradients. It is always deterministic."""
     forks.check_positions(softmax_scale, causal, sm_margin)
-    forks.check_keywords(qv=qv, sm_margin=sm_margin)
+    forks.check_keywords(sm_margin=sm_margin)
     _ops.check_axes("batch, tokens, heads, dim", q=q, k=k, v=v)
     check_dropout(dropout_p)
     checked_splits(num_splits)
     sinks = version3.checked_sinks(q, sinks, s_aux)
+    qv, softmax_scale = version3.checked_qv(q, v, qv, None, softmax_scale)
     scores = make_scores(q, q.shape[1], softmax_scale, causal, window_size, softcap, None, sinks)
+    q, k, v = absorbed(qv, q, k, v)
     forks.check_chunk(attention_chunk, scores.causal, k.shape[1])
 
     def attend(q: Tensor, scores: Scores) -> Result:
@@ -139,18 +142,21 @@ def flash_attn_varlen_func(
     return_softmax_lse: bool = False,
     scheduler_metadata: Tensor | None = None,
     dropout_p: float = 0.0,
+    q_v: Tensor | None = None,
     **others: Any,
 ) -> Any:
     """Attention over rows laid end to end, with gradients. With a table, `k` and `v` are pages."""
     forks.check_offsets(cu_seqlens_q)
     forks.check_positions(softmax_scale, causal, sm_margin)
-    forks.check_keywords(qv=qv, sm_margin=sm_margin, **others)
+    forks.check_keywords(sm_margin=sm_margin, **others)
     check_dropout(dropout_p)
     ragged, queries = version3.checked_rows(q, cu_seqlens_q, max_seqlen_q)
     sinks = version3.checked_sinks(q, sinks, s_aux)
+    qv, softmax_scale = version3.checked_qv(q, v, qv, q_v, softmax_scale)
     scores = make_scores(
         q, queries, softmax_scale, causal, window_size, softcap, alibi_slopes, sinks
     )
+    q, k, v = absorbed(qv, q, k, v)
     table = forks.either(page_table=page_table, block_table=block_table)
     keys = checked_keys(k, v, batch_of(q, ragged), cu_seqlens_k, seqused_k, max_seqlen_k, *table)
     forks.check_chunk(attention_chunk, scores.causal, keys.longest)
@@ -202,7 +208,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Stores `k` and `v` after the first `cache_seqlens` tokens of each row, and attends."""
     forks.check_positions(softmax_scale, causal, sm_margin)
-    forks.check_keywords(qv=qv, sm_margin=sm_margin, **others)
+    forks.check_keywords(sm_margin=sm_margin, **others)
     _ops.check_axes("rows or pages, tokens, heads, dim", k_cache=k_cache, v_cache=v_cache)
     if page_table is not None:
         _ops.check_axes("batch, columns", page_table=page_table)
@@ -210,6 +216,7 @@ def flash_attn_with_kvcache(
         raise TypeError(f"k must have the dtype of k_cache, {k_cache.dtype}, got {k.dtype}")
     ragged, queries = version3.checked_rows(q, cu_seqlens_q, max_seqlen_q)
     sinks = version3.checked_sinks(q, sinks, s_aux)
+    qv, softmax_scale = version3.checked_qv(q, v_cache, qv, None, softmax_scale)
     scores = make_scores(q, queries, softmax_scale, causal, window_size, softcap, None, sinks)
     cache = Cache(k_cache, v_cache, page_table, cache_seqlens, cache_batch_idx, cache_leftpad)
     forks.check_chunk(attention_chunk, scores.causal, cache.capacity())
@@ -217,7 +224,7 @@ def flash_attn_with_kvcache(
     rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
 
     def attend(q: Tensor, scores: Scores) -> Result:
-        return with_kvcache(q, ragged, cache, new, rotary, scores, splits)
+        return with_kvcache(q, ragged, cache, new, rotary, scores, splits, qv)
 
     call = ragged, scores, (q_descale, k_descale, v_descale), out, return_softmax_lse
     found = version3.run(attend, q, k_cache, v_cache, *call)

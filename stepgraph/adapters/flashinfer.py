@@ -2,6 +2,7 @@
 
 from stepgraph.adapters._flashinfer.append import (
     append_paged_kv_cache,
+    append_paged_mla_kv_cache,
     get_batch_indices_positions,
     get_seq_lens,
 )
@@ -11,14 +12,18 @@ from stepgraph.adapters._flashinfer.decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     fast_decode_plan,
 )
+from stepgraph.adapters._flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from stepgraph.adapters._flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 
 __all__ = [
     "BatchAttention",
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "MLAPlanMetadata",
     "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
     "fast_decode_plan",
     "get_batch_indices_positions",
     "get_seq_lens",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepgraph.adapters import _ops
@@ -99,6 +100,21 @@ def _store(key: Tensor, value: Tensor, cache: Any, slots: Tensor, fp8: Any) -> N
     _ops.APPEND(*cache, key[:tokens], value[:tokens], slots, *fp8)
 
 
+def _store_interleaved(key: Tensor, value: Tensor, cache: Any, slots: Tensor, fp8: Any) -> None:
+    """The tokens that are x apart in a block lie as in ordinary pages, so there are x stores."""
+    keys, values = cache
+    blocks, heads, chunks, size, x = keys.shape
+    if size % x or values.shape != (blocks, heads, chunks * x, size):
+        raise ValueError(
+            f"with interleaved_v, block_size must be a multiple of {x}, and value_cache must be "
+            f"{(blocks, heads, chunks * x, size)}, got {tuple(values.shape)}"
+        )
+    lanes = values.view(blocks, heads, size // x, chunks * x, x)
+    for lane in range(x):
+        pages = keys[:, :, :, lane::x], lanes[..., lane].transpose(2, 3)
+        _store(key, value, pages, torch.where(slots % x == lane, slots // x, -1), fp8)
+
+
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
@@ -110,15 +126,14 @@ def reshape_and_cache(
     v_scale: Tensor | float,
     interleaved_v: bool = False,
 ) -> None:
-    """Stores tokens in the layout that `paged_attention_v1` reads. A negative slot is skipped."""
-    if interleaved_v:
-        raise ValueError(
-            "interleaved_v must be False, since only vLLM's ROCm kernels read that layout, "
-            f"got {interleaved_v!r}"
-        )
+    """Stores tokens in the layout that `paged_attention_v1` reads. A negative slot is skipped.
+
+    With `interleaved_v`, which it cannot read, a head's V is [block_size / x, head_size, x].
+    """
     _ops.check_axes(_CLASSIC, key_cache=key_cache)
     fp8 = _fp8(kv_cache_dtype, key_cache, k_scale, v_scale)
-    _store(key, value, (key_cache, value_cache), slot_mapping, fp8)
+    store = _store_interleaved if interleaved_v else _store
+    store(key, value, (key_cache, value_cache), slot_mapping, fp8)
 
 
 def reshape_and_cache_flash(

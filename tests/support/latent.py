@@ -1,8 +1,9 @@
 """Latent pages as tensors, for the adapters' tests."""
 
-from support.tensors import attend_rows, random, torch
+from support.tensors import attend, attend_rows, integers, random, torch
 
 HEADS, DIM, VALUE_DIM, PAGE_SIZE = 16, 576, 512, 64  # DeepSeek V3's, on one of eight GPUs
+SCALE = 0.06
 
 
 class LatentPages:
@@ -20,6 +21,23 @@ class LatentPages:
 def attend_latent(q, keys, **options):
     """`(out, lse)` of a batch, from each row's keys."""
     return attend_rows(q, keys, [each[..., :VALUE_DIM] for each in keys], **options)
+
+
+def attend_ragged(q, keys, rows, **options):
+    """The same for `rows` of `(queries, length)`, whose queries lie end to end."""
+    pairs = zip(q.split([count for count, _ in rows]), keys, strict=True)
+    found = [attend(own, k, k[..., :VALUE_DIM], **options) for own, k in pairs]
+    return [torch.cat(each) for each in zip(*found, strict=True)]
+
+
+def latent_plan(pages, rows, causal=True):
+    """The arguments of `plan` in FlashInfer's MLA wrapper, for rows of `(queries, length)`."""
+    queries, lengths = (integers(pages.k.device, each) for each in zip(*rows, strict=True))
+    counts = (lengths + PAGE_SIZE - 1) // PAGE_SIZE
+    indices = torch.cat([row[:n] for row, n in zip(pages.table, counts, strict=True)])
+    offsets = [torch.cat((x[:1] * 0, x.cumsum(0).int())) for x in (queries, counts)]
+    sizes = HEADS, VALUE_DIM, DIM - VALUE_DIM, PAGE_SIZE
+    return *offsets, indices, lengths, *sizes, causal, SCALE, torch.bfloat16, pages.k.dtype
 
 
 def records(k):

@@ -11,13 +11,11 @@ from torch import Tensor
 from stepgraph.adapters._numbers import number
 
 _BY_KEYWORD = "vLLM's and SGLang's forks have another order, so pass their arguments by keyword"
-_LATENT, _MASKS = "there are no latent heads", "there are no custom masks or scores"
+_MASKS = "there are no custom masks or scores"
 _SHARDED, _SPARSE = "there is no context parallelism", "there is no sparse attention"
 # Each argument's value that asks for nothing, and why it can have no other.
 _REFUSED: dict[str, tuple[Any, str]] = {
-    "qv": (None, _LATENT),
-    "q_v": (None, _LATENT),
-    "only_qv": (False, _LATENT),
+    "only_qv": (False, "q always counts in the scores"),
     "output_scale": (None, "there is no FP8 output"),
     "cp_world_size": (1, _SHARDED),
     "cp_rank": (0, _SHARDED),

@@ -20,6 +20,7 @@ from stepgraph.adapters._flash_attn.rows import (
 )
 from stepgraph.adapters._flash_attn.scores import Scores
 from stepgraph.adapters._kv_cache import KV_CACHE
+from stepgraph.adapters._latent import absorbed
 from stepgraph.adapters._numbers import number
 
 
@@ -164,7 +165,12 @@ def with_kvcache(
     rotary: Rotary,
     scores: Scores,
     num_splits: int,
+    qv: Tensor | None = None,
 ) -> Result:
+    def attend_stored(q: Tensor, cache: Cache) -> Result:
+        q, k, v = absorbed(qv, q, cache.k, cache.v)
+        return attend_cache(q, ragged, cache._replace(k=k, v=v), scores, num_splits)
+
     batch = batch_of(q, ragged)
     check_head_size(q, "k_cache", cache.k)
     _check_new(new, cache, batch)
@@ -173,7 +179,7 @@ def with_kvcache(
         rotary.check(new.k, cache.capacity())
         check_rows(batch, rotary_seqlens=rotary.firsts)
     if new.k is None or not batch:
-        return attend_cache(q, ragged, cache, scores, num_splits)
+        return attend_stored(q, cache)
     k, v, counts = new.k, new.v, _counts(new.k, new.starts, "cu_seqlens_k_new")
     if quantised := is_fp8(k):  # in 16 bits, each number is the same
         k, v = k.to(q.dtype), v.to(q.dtype)
@@ -189,8 +195,7 @@ def with_kvcache(
     new = NewTokens(k, v, new.starts)
     # The attention kernel stores the queries' own tokens, under the cache's scales and unpadded.
     own = ragged is None and not isinstance(counts, Tensor) and counts == q.shape[1]
-    if own and not (quantised or scores.right or is_odd(k) or is_odd(v)):
+    if own and qv is None and not (quantised or scores.right or is_odd(k) or is_odd(v)):
         cache = cache._replace(ends=cache.ends + counts)
         return attend_cache(q, None, cache, scores, num_splits, new)
-    cache = cache._replace(ends=_store(cache, new, counts))
-    return attend_cache(q, ragged, cache, scores, num_splits)
+    return attend_stored(q, cache._replace(ends=_store(cache, new, counts)))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stepgraph.adapters import _ops
 from stepgraph.adapters._flash_attn import forks
-from stepgraph.adapters._flash_attn.descales import descaled
+from stepgraph.adapters._flash_attn.descales import descaled, is_fp8
 from stepgraph.adapters._flash_attn.rows import Ragged, Result, check_rows, check_starts
 from stepgraph.adapters._flash_attn.scores import Scores
 
@@ -27,6 +27,20 @@ def checked_sinks(q: Tensor, sinks: Tensor | None, s_aux: Tensor | None) -> Tens
     name, found = forks.either(sinks=sinks, s_aux=s_aux)
     check_rows(q.shape[-2], **{name: found})
     return found if found is None or found.dtype == q.dtype else found.float()
+
+
+def checked_qv(q: Tensor, v: Tensor, qv: Any, q_v: Any, scale: Any) -> tuple[Tensor | None, Any]:
+    """The queries of the values, if any, and the scale. vLLM's default scale leaves them out."""
+    name, found = forks.either(qv=qv, q_v=q_v)
+    if found is None:
+        return None, scale
+    shape = *q.shape[:-1], v.shape[-1]
+    if found.shape != shape or not found.dtype == q.dtype == v.dtype or is_fp8(v):
+        raise ValueError(
+            f"{name} must have shape {shape} and the dtype of q and the values, which cannot be "
+            f"FP8, got {found.dtype} of shape {tuple(found.shape)} with values of {v.dtype}"
+        )
+    return found, (q.shape[-1] + v.shape[-1]) ** -0.5 if scale is None and name == "qv" else scale
 
 
 def check_out(out: Tensor | None, shape: tuple[int, ...], dtype: Any, device: Any) -> None:

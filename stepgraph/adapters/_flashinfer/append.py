@@ -77,17 +77,49 @@ def append_paged_kv_cache(
 
     Any other token with no place in its row's pages raises on the CPU, and is skipped on a GPU.
     """
-    k_pages, v_pages = cache_pages(paged_kv_cache, is_head_major(kv_layout))
+    tokens = {"append_key": append_key, "append_value": append_value}
+    cache = cache_pages(paged_kv_cache, is_head_major(kv_layout))
+    _append(tokens, cache, batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
+
+
+def append_paged_mla_kv_cache(
+    append_ckv: Tensor,
+    append_kpe: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    ckv_cache: Tensor,
+    kpe_cache: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+) -> None:
+    """The same for the latent and the rotary columns, which have no axis of heads."""
+    _ops.check_axes("tokens, dim", append_ckv=append_ckv, append_kpe=append_kpe)
+    _ops.check_axes("pages, page_size, dim", ckv_cache=ckv_cache, kpe_cache=kpe_cache)
+    tokens = {"append_ckv": append_ckv[:, None], "append_kpe": append_kpe[:, None]}
+    cache = ckv_cache[:, :, None], kpe_cache[:, :, None]
+    _append(tokens, cache, batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
+
+
+def _append(
+    tokens: dict[str, Tensor],
+    cache: tuple[Tensor, Tensor],
+    batch_indices: Tensor,
+    positions: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+) -> None:
+    (k_pages, v_pages), (append_key, append_value) = cache, tokens.values()
     check_vector(kv_last_page_len, "kv_last_page_len", count_rows(kv_indptr, "kv_indptr"))
     check_vector(kv_indices, "kv_indices")
     check_vector(batch_indices, "batch_indices")
     check_vector(positions, "positions", count := batch_indices.shape[0])
-    tokens = {"append_key": append_key, "append_value": append_value}
-    for (name, given), pages in zip(tokens.items(), (k_pages, v_pages), strict=True):
+    for (name, given), pages in zip(tokens.items(), cache, strict=True):
         if given.shape != (shape := (count, *pages.shape[2:])) or given.dtype != pages.dtype:
             raise ValueError(
                 f"{name} must be {pages.dtype} of shape {shape}, to match batch_indices and "
-                f"paged_kv_cache, got {given.dtype} of shape {tuple(given.shape)}"
+                f"the cache, got {given.dtype} of shape {tuple(given.shape)}"
             )
     lists = {"batch_indices": batch_indices, "positions": positions}
     lists |= {"kv_indices": kv_indices, "kv_indptr": kv_indptr}

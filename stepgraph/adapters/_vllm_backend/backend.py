@@ -3,34 +3,28 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from stepgraph.adapters._vllm_backend.builder import StepgraphBuilder
 from stepgraph.adapters._vllm_backend.impl import FP8, StepgraphImpl
-from stepgraph.kernels.attention.geometry import MAX_VALUE_DIM
+from stepgraph.adapters._vllm_backend.mla import LatentBuilder, LatentImpl
+from stepgraph.kernels.attention.geometry import MAX_HEAD_DIM, MAX_VALUE_DIM
 
 # The axes from the outermost in memory: of a layer's cache, and of one with layers as axis 0.
 _STRIDE_ORDERS = {"NHD": ((0, 2, 1, 3), (1, 0, 3, 2, 4)), "HND": ((0, 1, 2, 3), (1, 2, 0, 3, 4))}
 
 
-class StepgraphBackend(AttentionBackend):  # type: ignore[misc]
-    """The base class declines MLA, sparse attention, encoders, and masks that are not causal."""
+class _Backend(AttentionBackend):  # type: ignore[misc]
+    """The base class declines sparse attention, encoders, and masks that are not causal."""
 
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", *FP8]
-    forward_includes_kv_cache_update = True
+    max_head_size: ClassVar[int]
 
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"  # vLLM looks this up in its enum
-
-    @staticmethod
-    def get_impl_cls() -> type[StepgraphImpl]:
-        return StepgraphImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[StepgraphBuilder]:
-        return StepgraphBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
@@ -40,6 +34,42 @@ class StepgraphBackend(AttentionBackend):  # type: ignore[misc]
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         return bool(capability.major >= 8)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size % 8 == 0 and head_size <= cls.max_head_size
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
+    ) -> str | None:
+        if not cls.supports_head_size(head_size):
+            most = cls.max_head_size
+            return f"stepgraph's heads are multiples of 8 up to {most}, got {head_size}"
+        like_the_model = kv_cache_dtype in (None, "auto", str(dtype).removeprefix("torch."))
+        if like_the_model or (kv_cache_dtype in FP8 and dtype.itemsize == 2):
+            return None
+        return (
+            "stepgraph's KV cache has the model's dtype, or fp8_e4m3 under a 16-bit model, "
+            f"got {kv_cache_dtype} under {dtype}"
+        )
+
+
+class StepgraphBackend(_Backend):
+    max_head_size = MAX_VALUE_DIM
+    forward_includes_kv_cache_update = True
+
+    @staticmethod
+    def get_impl_cls() -> type[StepgraphImpl]:
+        return StepgraphImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[StepgraphBuilder]:
+        return StepgraphBuilder
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -52,28 +82,6 @@ class StepgraphBackend(AttentionBackend):  # type: ignore[misc]
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and head_size <= MAX_VALUE_DIM
-
-    @classmethod
-    def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
-    ) -> str | None:
-        if not cls.supports_head_size(head_size):
-            return f"stepgraph's heads are multiples of 8 up to {MAX_VALUE_DIM}, got {head_size}"
-        like_the_model = kv_cache_dtype in (None, "auto", str(dtype).removeprefix("torch."))
-        if like_the_model or (kv_cache_dtype in FP8 and dtype.itemsize == 2):
-            return None
-        return (
-            "stepgraph's KV cache has the model's dtype, or fp8_e4m3 under a 16-bit model, "
-            f"got {kv_cache_dtype} under {dtype}"
-        )
 
     # Only 0.26 asks for these two. Later releases lay the same cache out themselves.
 
@@ -92,3 +100,44 @@ class StepgraphBackend(AttentionBackend):  # type: ignore[misc]
         from vllm.v1.attention.backends.utils import get_kv_cache_layout
 
         return _STRIDE_ORDERS[get_kv_cache_layout()][include_num_layers_dimension]
+
+
+class LatentBackend(_Backend):
+    max_head_size = MAX_HEAD_DIM
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_impl_cls() -> type[LatentImpl]:
+        return LatentImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[LatentBuilder]:
+        return LatentBuilder
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        return num_blocks, block_size, head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        return (1, 0, 2, 3) if include_num_layers_dimension else (0, 1, 2)
+
+
+def __getattr__(name: str) -> type[_Backend]:
+    """`ForModel` is the backend for the model being built.
+
+    A plugin has one name in vLLM, whose backends are each either for MLA or not.
+    """
+    if name != "ForModel":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    return LatentBackend if model is not None and model.use_mla else StepgraphBackend

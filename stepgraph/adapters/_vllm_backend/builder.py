@@ -1,13 +1,16 @@
 """Makes the `sg.Attention` objects of a group of layers at start-up, and plans each step."""
 
+import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 import stepgraph as sg
+from stepgraph.adapters._vllm_backend.context_parallel import ContextParallel
 from stepgraph.adapters._vllm_backend.impl import StepgraphMetadata, unsupported
 
 # Drafters with no attention of their own. The others give some tokens of a live row no slot.
@@ -20,9 +23,17 @@ def _check_layer(layer: Any) -> None:
         raise unsupported(f"{layer.layer_name}, which is a {type(layer).__name__}")
     if layer.head_size_v != layer.head_size:
         raise unsupported(f"values of {layer.head_size_v} beside keys of {layer.head_size} in vLLM")
+    if layer.impl.dcp_world_size > 1:
+        for what, present in (
+            ("a window", layer.impl.sliding_window or type(layer) is ChunkedLocalAttention),
+            ("ALiBi", layer.impl.alibi_slopes is not None),
+            ("a shared cache", layer.kv_sharing_target_layer_name),
+        ):
+            if present:
+                raise unsupported(f"{what} under context parallelism, as in {layer.layer_name}")
 
 
-def _limits(config: Any, layer: Any) -> dict[str, Any]:
+def step_limits(config: Any, layer: Any) -> dict[str, Any]:
     """Of the largest step, with its padding."""
     rows, drafts = config.scheduler_config.max_num_seqs, config.num_speculative_tokens
     tokens = max(
@@ -39,6 +50,11 @@ def _limits(config: Any, layer: Any) -> dict[str, Any]:
     }
 
 
+def within_table(lengths: Tensor, table: Tensor, block_size: int, max_length: int) -> Tensor:
+    """Drafts that pass the model's length are thrown away, but must not turn a row to NaN."""
+    return lengths.clamp(max=min(table.shape[1] * block_size, max_length))
+
+
 class StepgraphBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
     """A graph holds the addresses of the plans, and `build` writes them before each replay."""
 
@@ -53,9 +69,14 @@ class StepgraphBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         for layer in layers:
             _check_layer(layer)
         first = layers[0]  # vLLM groups layers by their heads and cache, but not always by window
-        self._limits = _limits(vllm_config, first)
+        self._limits = step_limits(vllm_config, first)
+        self._ranks = first.impl.dcp_world_size
+        kind: Any = sg.Attention
+        if self._ranks > 1:
+            interleave = vllm_config.parallel_config.cp_kv_cache_interleave_size
+            kind = functools.partial(ContextParallel, interleave)
         self._by_window = {
-            window: sg.Attention(
+            window: kind(
                 query_heads=first.num_heads,
                 kv_heads=first.num_kv_heads,
                 head_dim=first.head_size,
@@ -64,13 +85,14 @@ class StepgraphBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
                 kv_dtype=first.impl.kv_dtype,
                 window=window,
                 batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+                share_prefixes=True,
                 device=str(device),
                 **self._limits,
             )
             for window in {layer.impl.sliding_window for layer in layers}
         }
         drafter = vllm_config.speculative_config
-        self._fused = drafter is None or drafter.method in _PLAIN_DRAFTERS
+        self._fused = self._ranks == 1 and (drafter is None or drafter.method in _PLAIN_DRAFTERS)
         self._warm_up(layers)
 
     def _warm_up(self, layers: list[Any]) -> None:
@@ -105,12 +127,11 @@ class StepgraphBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             # only their slots of -1 say so. A row of length 0 stores nothing.
             lengths = lengths.masked_fill(given.slot_mapping[starts[1:] - 1] < 0, 0)
         else:
-            # Drafts that pass the model's length are thrown away, but must not turn a row to NaN.
-            room = table.shape[1] * self.kv_cache_spec.block_size
-            lengths = lengths.clamp(max=min(room, self._limits["max_length"]))
+            block_size = self.kv_cache_spec.block_size * self._ranks  # over all ranks
+            lengths = within_table(lengths, table, block_size, self._limits["max_length"])
         return self._planned(lengths, table, starts)
 
-    def _planned(self, *step: torch.Tensor) -> StepgraphMetadata:
+    def _planned(self, *step: Tensor) -> StepgraphMetadata:
         for attention in self._by_window.values():
             attention.update(*step)
         return StepgraphMetadata(self._by_window, self._fused)

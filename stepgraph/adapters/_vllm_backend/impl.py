@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionImpl
 
 import stepgraph as sg
+from stepgraph.adapters._vllm_backend.context_parallel import ContextParallel
 
 FP8 = "fp8", "fp8_e4m3"  # vLLM's names for E4M3, which it keeps in uint8 pages
 
@@ -21,7 +23,7 @@ _logger = init_logger("vllm.stepgraph")  # vLLM shows only the loggers under its
 class StepgraphMetadata:
     """A step of one group of layers. vLLM's wrappers of a builder need a plain dataclass."""
 
-    by_window: dict[int | None, sg.Attention]
+    by_window: dict[int | None, sg.Attention | ContextParallel]
     fused: bool  # whether the attention call stores the new tokens, or they go by vLLM's slots
 
 
@@ -29,10 +31,15 @@ def unsupported(what: str) -> ValueError:
     return ValueError(f"stepgraph does not support {what}: choose another --attention-backend")
 
 
-def _check_engine(config: Any) -> None:
+def kv_dtype_of(kv_cache_dtype: str) -> str | None:
+    return "float8_e4m3fn" if kv_cache_dtype in FP8 else None
+
+
+def check_engine(config: Any) -> None:
     """What some release of vLLM does not ask a backend about."""
-    if (ranks := config.parallel_config.decode_context_parallel_size) > 1:
-        raise unsupported(f"context parallelism (decode_context_parallel_size is {ranks})")
+    _logger.info_once("The CUSTOM attention backend is stepgraph %s.", sg.__version__)
+    if config.parallel_config.decode_context_parallel_size > 1 and envs.VLLM_BATCH_INVARIANT:
+        raise unsupported("batch invariance under context parallelism")
     if config.model_config.rswa_window is not None:
         raise unsupported("a window that keeps the prompt in sight (rswa_window)")
     if config.model_config.is_diffusion:
@@ -40,7 +47,7 @@ def _check_engine(config: Any) -> None:
 
 
 class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
-    supports_dcp = False
+    can_return_lse_for_decode = supports_dcp = True
 
     def __init__(
         self,
@@ -57,8 +64,7 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
         sinks: Tensor | None = None,
     ) -> None:
         config = get_current_vllm_config()
-        _check_engine(config)
-        _logger.info_once("The CUSTOM attention backend is stepgraph %s.", sg.__version__)
+        check_engine(config)
         self._layers = config.compilation_config.static_forward_context
         # vLLM reads these, by these names. The heads are this rank's.
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
@@ -69,7 +75,7 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
         self.alibi_slopes = None
         if alibi_slopes is not None:  # vLLM builds a model with its device as the default
             self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
-        self.kv_dtype = "float8_e4m3fn" if kv_cache_dtype in FP8 else None
+        self.kv_dtype = kv_dtype_of(kv_cache_dtype)
 
     def forward(
         self,
@@ -92,9 +98,9 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
         if key is None or value is None or layer.kv_sharing_target_layer_name is not None:
             key = value = None
         elif not attn_metadata.fused:
-            if (slots := get_forward_context().slot_mapping.get(layer.layer_name)) is not None:
+            slots = get_forward_context().slot_mapping.get(layer.layer_name)
+            if slots is not None:
                 self.do_kv_cache_update(layer, key, value, kv_cache, slots)
-            key = value = None
         self.attend(layer, query, key, value, kv_cache, attn_metadata, output)
         return output
 
@@ -108,7 +114,10 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
         step: StepgraphMetadata,
         output: Tensor,
     ) -> None:
-        step.by_window[self.sliding_window](
+        attention: Any = step.by_window[self.sliding_window]
+        if not step.fused and not isinstance(attention, ContextParallel):
+            key = value = None
+        attention(
             query,
             *self._pages(kv_cache),
             out=output,

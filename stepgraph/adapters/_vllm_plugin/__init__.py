@@ -4,7 +4,7 @@ It is installed as `_stepgraph_vllm`, because importing any part of `stepgraph` 
 vLLM imports the backend itself, and only if it is chosen.
 """
 
-BACKEND = "stepgraph.adapters._vllm_backend.backend.StepgraphBackend"
+BACKEND = "stepgraph.adapters._vllm_backend.backend.ForModel"
 
 
 def register() -> None:

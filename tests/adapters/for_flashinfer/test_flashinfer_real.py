@@ -23,6 +23,7 @@ from support.flashinfer import (
     ragged_lists,
     sizes,
 )
+from support.latent import LatentPages, latent_plan
 from support.tensors import (
     DIM,
     HEADS,
@@ -133,6 +134,19 @@ if importlib.util.find_spec("flashinfer"):
             wrapper = library.BatchAttention()
             plan_mixed(wrapper, pages, ROWS, causal=causal, logits_soft_cap=cap)
             return wrapper.run(q, cache, k_scale=0.5, v_scale=2.0, logits_soft_cap=cap)
+
+        assert_libraries_agree(call)
+
+    @pytest.mark.parametrize("causal", [False, True])
+    def test_latent_heads(causal):
+        pages, q = LatentPages("cuda", 4, 32), random("cuda", 77, 16, 576)
+        parts = [each.split([512, 64], -1) for each in (q, pages.k[:, :, 0])]
+
+        def call(library):
+            workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
+            wrapper = library.BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
+            wrapper.plan(*latent_plan(pages, ROWS, causal))
+            return wrapper.run(*parts[0], *parts[1], return_lse=True)
 
         assert_libraries_agree(call)
 

@@ -46,7 +46,8 @@ class Engine:
         tokens = torch.arange(64, device=device)
         slots = self.tables[:, tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE
         self.slots = torch.where(tokens < self.lengths[:, None], slots, -1).flatten()
-        vllm.reshape_and_cache(self.k, self.v, *self.cache, self.slots, *self.types)
+        self.new = self.k, self.v
+        vllm.reshape_and_cache(*self.new, *self.cache, self.slots, *self.types)
         if fp8:
             self.k, self.v = (
                 (new / scale).to(torch.float8_e4m3fn).float() * scale
@@ -94,15 +95,17 @@ def test_the_classic_layout_is_vllms():
     assert torch.equal(engine.cache[1][block, :, :, offset], engine.v[token])
 
 
-def test_values_are_not_interleaved():
-    engine = Engine("cpu")
-    cache = [torch.zeros_like(each) for each in engine.cache]
-    arguments = engine.k, engine.v, *cache, engine.slots, *engine.types
-    with raises_naming("interleaved_v"):
-        vllm.reshape_and_cache(*arguments, interleaved_v=True)
-    assert not any(each.any() for each in cache)
-    vllm.reshape_and_cache(*arguments, False)
-    assert all(map(torch.equal, cache, engine.cache))
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", pytest.param("fp8", marks=pytest.mark.slow)])
+def test_interleaved_values(device, kv_cache_dtype):
+    engine = Engine(device, kv_cache_dtype)
+    keys, values = (torch.zeros_like(each) for each in engine.cache)
+    new, others = engine.new, (engine.slots, *engine.types)
+    with raises_naming("value_cache"):
+        vllm.reshape_and_cache(*new, keys, values.mT, *others, interleaved_v=True)
+    vllm.reshape_and_cache(*new, keys, values, *others, interleaved_v=True)
+    assert torch.equal(keys, engine.cache[0])
+    runs = engine.cache[1].unflatten(3, (-1, keys.shape[4]))
+    assert torch.equal(values.flatten(), runs.transpose(2, 3).flatten())
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "bfloat16", "fp8_e4m3"])

@@ -14,12 +14,19 @@ pytestmark = MARKS
 TOKENS, DRAFTS = 6, 3
 CHANGES = {
     "bloom": {"num_key_value_heads": 8, "head_dim": 16},
+    "deepseek_v3": {
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "q_lora_rank": 32,
+        "qk_nope_head_dim": 128,
+        "first_k_dense_replace": 2,  # no experts
+    },
     "gemma4_text": {
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "sliding_window": 8,
-        "global_head_dim": 256,
+        "global_head_dim": 512,
         "vocab_size_per_layer_input": 96,
         "hidden_size_per_layer_input": 16,
     },
@@ -29,6 +36,8 @@ CASES = {
     "windows and a soft cap": ("gemma2", {}),
     "two windows in one group": ("gemma2", {"disable_hybrid_kv_cache_manager": True}),
 }
+if DEVICE == "cpu":  # on a GPU, vLLM's MLA layer takes no float32
+    CASES["latent heads"] = "deepseek_v3", {}
 # Later releases have no older runner, and run neither experts nor n-gram drafts on this CPU.
 if OLDEST:
     CASES["the older model runner"] = "llama", {"variables": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
@@ -36,7 +45,7 @@ if OLDEST:
     CASES["alibi"] = "bloom", {}
     CASES["head-major pages"] = "llama", {"variables": {"VLLM_KV_CACHE_LAYOUT": "HND"}}
 else:  # 0.26 cannot read this configuration from a recent transformers
-    CASES["layers that share a cache"] = "gemma4_text", {}
+    CASES["heads of 512, and layers that share a cache"] = "gemma4_text", {}
 
 
 def saved(folder, family="llama", **changes):
@@ -130,8 +139,22 @@ if DEVICE == "cpu":  # it would take two GPUs
         model = saved(tmp_path)
         verify(serve(tmp_path, rounds(), TOKENS, tensor_parallel_size=2), model)
 
+    SHARDED = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
-def test_heads_over_256_are_refused_at_start_up(tmp_path):
-    saved(tmp_path, head_dim=512)
-    with pytest.raises(ValueError, match="multiples of 8 up to 256, got 512"):
+    def test_context_parallelism(tmp_path):
+        model = saved(tmp_path, num_key_value_heads=1)
+        run = serve(tmp_path, rounds(), TOKENS, cp_kv_cache_interleave_size=4, **SHARDED)
+        verify(run, model)
+        assert run.replies[2].cached == 64
+
+    def test_context_parallelism_with_latent_heads(tmp_path):
+        """vLLM takes the prompts, and without a GPU it cannot continue one."""
+        model = saved(tmp_path, "deepseek_v3")
+        whole = {"max_num_batched_tokens": 2 * MAX_LENGTH, "enable_prefix_caching": False}
+        verify(serve(tmp_path, rounds(), TOKENS, **whole, **SHARDED), model)
+
+
+def test_heads_over_512_are_refused_at_start_up(tmp_path):
+    saved(tmp_path, head_dim=576)
+    with pytest.raises(ValueError, match="multiples of 8 up to 512, got 576"):
         serve(tmp_path, [], TOKENS)

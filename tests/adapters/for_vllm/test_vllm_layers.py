@@ -120,6 +120,21 @@ def test_a_drafters_tokens_with_no_slot_are_not_stored(config):
     assert torch.equal(group.by_slot, expected)
 
 
+def test_rows_share_a_prefix_that_the_same_step_stores(config, monkeypatch):
+    """vLLM's prefix cache hands out a block as soon as a request is scheduled to fill it."""
+    made, attention = [], sg.Attention
+    monkeypatch.setattr(sg, "Attention", lambda **x: made.append(x) or attention(**x))
+    layer = add_layer(config)
+    group, given = group_of(config, layer), sequences()
+    assert [keywords["share_prefixes"] for keywords in made] == [True]
+    group.table[1:, :2] = group.table[0, :2]
+    for own in given[1:]:
+        for mine, first in zip(own, given[0], strict=True):
+            mine[:32] = first[:32]
+    for rows in [(40, 40), (1, 33), (5, 37), (1, 33)], [(1, 41), (1, 34), (1, 38), (4, 37)]:
+        verify(step(group, layer, given, rows, 56), given, rows)
+
+
 def test_chunked_local_attention_has_more_rows_than_requests(config):
     layer = add_layer(config, ChunkedLocalAttention, attention_chunk_size=16)
     group, given = group_of(config, layer), sequences()
@@ -167,7 +182,7 @@ def test_batch_invariance(config, monkeypatch):
 @pytest.mark.parametrize(
     ("asked", "reason"),
     [
-        ({"head_size": 512}, "up to 256, got 512"),
+        ({"head_size": 576}, "up to 512, got 576"),
         ({"head_size": 100}, "multiples of 8"),
         ({"use_mla": True}, "MLA"),
         ({"use_sparse": True}, "sparse"),
@@ -194,7 +209,6 @@ def test_what_is_declared_unsupported(config, asked, reason):
 @pytest.mark.parametrize(
     ("part", "name", "value"),
     [
-        ("parallel_config", "decode_context_parallel_size", 2),
         ("model_config", "rswa_window", 128),
         ("model_config", "is_diffusion", True),
     ],
@@ -202,8 +216,19 @@ def test_what_is_declared_unsupported(config, asked, reason):
 def test_an_engine_that_vllm_may_not_ask_about_is_refused(config, monkeypatch, part, name, value):
     part = getattr(config, part)
     monkeypatch.setattr(part if name in vars(part) else type(part), name, value)
-    with pytest.raises(ValueError, match=r"DCP|context parallelism|R-SWA|rswa_window|diffusion"):
+    with pytest.raises(ValueError, match=r"R-SWA|rswa_window|diffusion"):
         add_layer(config)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"per_layer_sliding_window": 9}, "a window"), ({"alibi_slopes": [1.0] * HEADS}, "ALiBi")],
+)
+def test_what_context_parallelism_refuses(config, options, reason):
+    layer = add_layer(config, **options)
+    layer.impl.dcp_world_size = 2
+    with pytest.raises(ValueError, match=f"{reason} under context parallelism"):
+        Group(config, layer)
 
 
 class OtherAttention(Attention):

@@ -35,13 +35,19 @@ if DEVICE == "cpu":
         def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
             """The chosen backend if it accepts the layer, as on a GPU. The CPU's has no choice."""
             asked = {"device_capability": DeviceCapability(9, 0), **attn_selector_config._asdict()}
-            if reasons := selected_backend.get_class().validate_configuration(**asked):
+            backend = selected_backend.get_class()
+            if reasons := backend.validate_configuration(**asked):
                 raise ValueError(reasons)
-            return selected_backend.get_path()
+            return ".".join(backend.full_cls_name())
 
         @classmethod
         def check_and_update_config(cls, vllm_config):
-            super().check_and_update_config(vllm_config)
+            scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+            asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+            caching = cache.enable_prefix_caching
+            super().check_and_update_config(vllm_config)  # which turns these off for MLA
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = asked
+            cache.enable_prefix_caching = caching
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # so that ranks inherit all this
 
         @classmethod
@@ -57,3 +63,10 @@ if DEVICE == "cpu":
     from vllm.v1.sample.ops import topk_topp_sampler
 
     topk_topp_sampler.HAS_TRITON = False  # the one kernel that the interpreter cannot run
+
+    if OLDEST:
+        from vllm.v1.attention.backends.mla.prefill import registry
+
+        registry.register_mla_prefill_backend(
+            registry.MLAPrefillBackendEnum.FLASH_ATTN, "support.vllm.prompts.WholePrompts"
+        )
