@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from stepgraph.adapters import pytorch
 from stepgraph.adapters._kv_cache import KV_CACHE
 from stepgraph.adapters._numbers import number
-from stepgraph.adapters._transformers import continuous, packed
+from stepgraph.adapters._transformers import continuous, latents, packed
 from stepgraph.adapters._transformers.cache import NewTokens, PagedCache
 from stepgraph.adapters._transformers.masks import Mask, make_mask
 
@@ -63,6 +63,20 @@ def _one_token(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scores: dict[str, An
         if k.stride() != v.stride():  # one table must serve both
             k, v = k.contiguous(), v.contiguous()
     return KV_CACHE[0](q, k, v, lengths, None, None, slots, True, 0, *scores.values(), None)[0]
+
+
+def _on_pages(
+    module: Any, new: NewTokens, qkv: tuple[Tensor, ...], mask: Mask, scores: dict[str, Any]
+) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return new.paged_cache._attend(new, q, k, v, mask, scores)
+
+    q = qkv[0]
+    if new.latents is None or not latents.can_absorb(module, q, *new.latents):
+        return attend(*qkv)
+    if scores["scale"] is None:
+        scores["scale"] = q.shape[-1] ** -0.5
+    return latents.absorbed(module, q, *new.latents, attend)
 
 
 def _given_bounds(q: Tensor, k: Tensor, mask: Mask, others: dict[str, Any]) -> packed.Bounds:
@@ -144,7 +158,7 @@ def _attention(
     if has_bounds and not batching and (paged or (mask.causal and k.shape[1] != q.shape[1])):
         raise ValueError("cu_seq_lens_q cannot go with a PagedCache, or a cache that holds tokens")
     if paged:
-        return key.paged_cache._attend(key, q, k, v, mask, scores), None
+        return _on_pages(module, key, (q, k, v), mask, scores), None
     if has_bounds:
         flat, bounds = [x.flatten(0, 1) for x in (q, k, v)], _given_bounds(q, k, mask, others)
         out = packed.attend(flat[0], flat[1], flat[2], bounds, scores | {"causal": mask.causal})

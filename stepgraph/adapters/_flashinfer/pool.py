@@ -52,12 +52,16 @@ class Pool:
     ) -> None:
         self._kind, self._device, self._workspace = kind, device, workspace
         self._max_length = max_length
+        self.may_outgrow = False  # whether an object that needs more workspace allocates its own
         self._held: list[Held] = []  # the most recently used first
 
     def make(self, shape: Shape, limits: Limits) -> Held:
         """An object that the pool does not keep."""
-        keywords = shape | limits.keywords()
-        attention = self._kind(**keywords, device=self._device, workspace=self._workspace)
+        keywords, workspace = shape | limits.keywords(), self._workspace
+        if self.may_outgrow and workspace is not None:
+            fits = self.workspace_size(shape, limits) <= workspace.numel()
+            workspace = workspace if fits else None
+        attention = self._kind(**keywords, device=self._device, workspace=workspace)
         return Held(attention, shape, limits)
 
     def workspace_size(self, shape: Shape, limits: Limits) -> int:

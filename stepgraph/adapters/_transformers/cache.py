@@ -37,6 +37,7 @@ class NewTokens(Placeholder):
     def __init__(self, k: Tensor, v: Tensor, cache: "PagedCache", layer: int) -> None:
         self.tokens, self.paged_cache, self.layer = (k, v), cache, layer
         self.stored_in: object = None  # the step, once a layer has attended to them
+        self.latents: tuple[Tensor, Tensor] | None = None  # from which the model expanded them
 
     def to(self, device: Any, *_: Any, **__: Any) -> Self:
         """Layers that share keys move them to their own device, which must be where they are."""
@@ -82,7 +83,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         self.layers = States(self._layout.states)
         self._stored: dict[int, int] = {}  # positions by layer, which a failed pass leaves behind
         self._kept_from: int | None = None  # while the past is recorded: where `crop` may go to
-        self._latent: int | None = None  # the layer that is expanding its new latents
+        self._latent: tuple[int, Tensor, Tensor] | None = None  # a layer, and what it is expanding
         self._masked = False  # whether the pass's mask is one for our attention
         self._replaying: Tensor | None = None  # in a recording's step: the positions before it
         self._recorded: RecordedStep | None = None
@@ -123,10 +124,10 @@ class PagedCache(Cache):  # type: ignore[misc]
         if not self._layout.latent:
             tokens = NewTokens(key_states, value_states, self, layer_idx)
             return tokens, tokens
-        # The model expands just these into keys and values, which attention then stores.
+        # The model expands just these into keys and values. Attention then stores either form.
         if not self._masked or self._latent is not None:
             raise ValueError('a PagedCache needs a model with attn_implementation="stepgraph"')
-        self._latent = layer_idx
+        self._latent = layer_idx, key_states, value_states
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
@@ -241,10 +242,11 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     def _expanded(self, k: Tensor, v: Tensor) -> NewTokens:
         """The keys and values that the model has made of the latents from `update`."""
-        layer, self._latent = self._latent, None
-        if layer is None:
+        given, self._latent = self._latent, None
+        if given is None:
             raise ValueError("the model attends to keys that it has not given to its PagedCache")
-        return NewTokens(k, v, self, layer)
+        (new := NewTokens(k, v, self, given[0])).latents = given[1:]
+        return new
 
     def _can_replay(self) -> bool:
         """A state's first step takes another path, and one that records its past grows."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import stepgraph as sg
+from stepgraph.adapters._transformers.latents import is_latent
 from stepgraph.adapters._transformers.masks import Mask
 from stepgraph.adapters._transformers.page_group import Reach, Step
 from stepgraph.adapters._transformers.rows import Rows
@@ -51,6 +52,8 @@ class PagedLayers:
         pages = self._pages_for(layer, reach, k, v)
         scores = scores | {"window": self._window(reach.window, k.shape[1], mask)}
         stored = {"new_k": k, "new_v": v} if stores else {}
+        if is_latent(*pages):
+            stored.pop("new_v", None)
         if k.shape[1] > 1:
             return self._prefill(reach, q, pages, stored, scores)
         attention = self._attention_for(reach, q, v, scores.pop("window"))

@@ -16,11 +16,14 @@ from stepgraph.adapters._transformers.packed import Segments
 
 # The library builds a mask from closures, which these tell apart. 5.17 remaps no positions.
 _CONJUNCTION = masking_utils.and_masks().__code__
+_UNION = masking_utils.or_masks().__code__
+_BLOCKS = masking_utils.blockwise_overlay(None).__code__
 _WINDOW = masking_utils.sliding_window_overlay(1).__code__
 _CHUNKS = masking_utils.chunked_overlay(1, None).__code__
 _PACKED = masking_utils.packed_sequence_mask_function(None).__code__
 _REMAP = getattr(masking_utils, "remap_positions_for_packed_sequence", None)
 _REPOSITIONED = _REMAP and _REMAP(None, None).__code__
+_KNOWN = _CONJUNCTION, _UNION, _BLOCKS, _WINDOW, _CHUNKS, _PACKED, _REPOSITIONED
 # There, an assistant's sliding cache also hands over keys from before those of its mask.
 _GIVES_OLDER_KEYS = transformers.__version__.startswith("5.17.")
 _OTHER_MASK = (
@@ -106,10 +109,14 @@ def _terms(function: Any) -> dict[str, Any]:
     if function is masking_utils.bidirectional_mask_function:
         return {"causal": False}
     code = getattr(function, "__code__", None)
-    if code is None or code not in (_CONJUNCTION, _WINDOW, _CHUNKS, _PACKED, _REPOSITIONED):
+    if code is None or code not in _KNOWN:
         raise ValueError(_OTHER_MASK)
     held = (cell.cell_contents for cell in function.__closure__)
     terms = dict(zip(code.co_freevars, held, strict=True))
+    if code is _UNION:  # only of a rule and blocks, which `make_mask` must find empty
+        others = terms["mask_functions"][1:]
+        if [getattr(each, "__code__", None) for each in others] != [_BLOCKS]:
+            raise ValueError(_OTHER_MASK)
     parts = (
         [terms.pop("mask_function")] if code is _REPOSITIONED else terms.pop("mask_functions", ())
     )
@@ -160,6 +167,9 @@ def make_mask(
     if isinstance(attention_mask, Mask):  # with a static cache, `generate` has made it already
         return attention_mask
     mask, terms = _rule(mask_function)
+    # Gemma 4 names blocks of image tokens even for text. A lone query has none ahead of it.
+    if q_length > 1 and "block_sequence_ids" in terms and (terms["block_sequence_ids"] >= 0).any():
+        raise ValueError(_OTHER_MASK)
     mask.keys, mask.given = kv_length if mask.causal else None, attention_mask
     if _GIVES_OLDER_KEYS and kv_offset and config is not None:
         mask.older = kv_offset if ATTENTION.issuperset(layer_kinds(config)) else 0

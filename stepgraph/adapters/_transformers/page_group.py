@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 import stepgraph as sg
+from stepgraph.adapters._transformers.latents import is_latent
 from stepgraph.runtime.arrays.dtypes import HostArray
 from stepgraph.runtime.cuda.memory import ceil_div
 
@@ -50,7 +51,9 @@ class _Memory:
 
     def allocate(self, layer: int, k: Tensor, v: Tensor) -> None:
         size = self.pool.pages, self.pool.page_size
-        self.layers[layer] = k.new_empty(size + k.shape[2:]), v.new_empty(size + v.shape[2:])
+        keys = k.new_empty(size + k.shape[2:])
+        values = keys[..., : v.shape[3]] if is_latent(k, v) else v.new_empty(size + v.shape[2:])
+        self.layers[layer] = keys, values
 
 
 class PageGroup:
@@ -201,5 +204,5 @@ class PageGroup:
                 new.allocate(layer, *pages)
             if source.size:
                 k, v = (x.flatten(0, 1)[source] for x in pages)
-                sg.append(*new.layers[layer], k, v, destination)
+                sg.append(*new.layers[layer], k, None if is_latent(*pages) else v, destination)
         self._memory, self._home, self._held, self._skipped = new, home, first, first

@@ -18,11 +18,11 @@ SIZES = "num_heads head_dim_ckv head_dim_kpe page_size causal sm_scale q_data_ty
 
 
 class Step:
-    def __init__(self, device, **keywords):
+    def __init__(self, device, workspace_bytes=128 << 20, **keywords):
         self.pages, self.q = LatentPages(device, 3), random(device, 9, HEADS, DIM)
         self.cache, self.planned = self.pages.k[:, :, 0], latent_plan(self.pages, ROWS)
         self.sizes = dict(zip(SIZES.split(), self.planned[4:], strict=True))
-        workspace = torch.zeros(128 << 20, dtype=torch.uint8, device=device)
+        workspace = torch.zeros(workspace_bytes, dtype=torch.uint8, device=device)
         self.wrapper = flashinfer.BatchMLAPagedAttentionWrapper(workspace, **keywords)
 
     def expected(self, rows=ROWS, **options):
@@ -49,8 +49,8 @@ def test_positional_lists_and_split_tensors(device, causal, apart):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["csr", "dense"])
-def test_metadata_and_packed_tensors(device, form):
-    step, sinks = Step(device), random(device, HEADS, dtype=torch.float32) + 4
+def test_metadata_and_packed_tensors_with_too_little_workspace(device, form):
+    step, sinks = Step(device, 16), random(device, HEADS, dtype=torch.float32) + 4
     starts, *_, lengths = lists = step.planned[:4]
     metadata = getattr(flashinfer.MLAPlanMetadata, form)(
         *(lists if form == "csr" else (starts, step.pages.table, lengths))

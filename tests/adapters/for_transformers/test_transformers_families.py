@@ -28,6 +28,7 @@ SHARING = {
 }
 FAMILIES = {
     "gemma3n_text": SHARING,
+    "gemma4_text": SHARING | {"global_head_dim": 512},
     "moshi": {"sliding_window": 5, "ffn_dim": 64},
     "llama": {"sliding_window": 5},  # which only the library's cache reads
     "mistral": {"sliding_window": 5},

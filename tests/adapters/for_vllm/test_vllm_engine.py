@@ -120,9 +120,10 @@ class Fp8Cache(transformers.DynamicCache):
         return super().update(*rounded, *others, **keywords)
 
 
-def test_an_fp8_cache(tmp_path):
+@pytest.mark.parametrize("family", ["llama", *["deepseek_v3"] * OLDEST])
+def test_an_fp8_cache(tmp_path, family):
     """float16 moves some roundings, so it is only far nearer to an FP8 cache than to none."""
-    model = saved(tmp_path)
+    model = saved(tmp_path, family)
     run = serve(tmp_path, rounds(), TOKENS, dtype="float16", kv_cache_dtype="fp8")
 
     def error(cache):
@@ -133,12 +134,16 @@ def test_an_fp8_cache(tmp_path):
     assert run.kernels <= run.kernels_at_start
 
 
-if DEVICE == "cpu":  # it would take two GPUs
+# These would take two GPUs. Under context parallelism, Triton's interpreter cannot run the kernel
+# with which later releases find the slots.
+if DEVICE == "cpu" and not OLDEST:
 
     def test_each_rank_has_its_share_of_the_heads(tmp_path):
         model = saved(tmp_path)
         verify(serve(tmp_path, rounds(), TOKENS, tensor_parallel_size=2), model)
 
+
+if DEVICE == "cpu" and OLDEST:
     SHARDED = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
     def test_context_parallelism(tmp_path):
