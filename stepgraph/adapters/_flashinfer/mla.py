@@ -95,7 +95,7 @@ def _checked_rows(given: Any, page_size: int) -> Rows:
     return with_queries(rows, given.cum_seq_lens_q)
 
 
-def _packed(name: str, whole: Any, width: int, **parts: Tensor | None) -> Tensor:
+def _packed(name: str, whole: Any, width: int, **parts: Any) -> Tensor:
     """From one tensor or a pair under `name`, or else from the older arguments for each part."""
     if whole is not None and any(each is not None for each in parts.values()):
         raise TypeError(f"give either {name} or {' and '.join(parts)}, not both")

@@ -23,7 +23,7 @@ class ContextParallel:
         heads = shape["query_heads"] * self._group.world_size
         self._context = sg.Attention(**shape | {"query_heads": heads}, causal=False)
         tokens, self._page_size = shape["max_tokens"], shape["page_size"]
-        own = {"kv_dtype": None, "max_length": tokens, "share_prefixes": False}
+        own: dict[str, Any] = {"kv_dtype": None, "max_length": tokens, "share_prefixes": False}
         self._own = sg.Attention(**shape | own)
         self._columns = torch.arange(ceil_div(tokens, self._page_size), device=shape["device"])
         pages = len(self._columns) + shape["max_batch"], self._page_size
@@ -59,8 +59,8 @@ class ContextParallel:
         scales = {"k_scale": k_scale, "v_scale": v_scale}
         part = self._context(queries, k_pages, v_pages, lse=lse, **scales, **scores)
         context, lse = self._over_ranks(part, lse)
-        new = {"new_k": new_k, "new_v": new_v}
-        self._own(q, *self._scratch, out=out, lse=own_lse, sinks=sinks, **new, **scores)
+        (keys, values), new = self._scratch, {"new_k": new_k, "new_v": new_v}
+        self._own(q, keys, values, out=out, lse=own_lse, sinks=sinks, **new, **scores)
         out.copy_(sg.merge_states([context, out], [lse, own_lse])[0])
 
     def _over_ranks(self, part: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
