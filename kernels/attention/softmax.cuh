@@ -121,6 +121,11 @@ class Destination {
         lse(results.lse.data && column == 0 ? locate<float>(results.lse, row, token, head)
                                             : nullptr) {}
 
+  void next_head(const Results& results) {
+    out += results.out.head;
+    if (lse) lse += results.lse.head / 4;
+  }
+
   void finish(SoftmaxState state, float sink, const Results& results) const {
     state.finalize(sink);
     if (lse) *lse = state.lse();

@@ -1,7 +1,8 @@
 // Split-KV's combine step: finishes split, empty and bad rows. Any grid.
 //
-// A warp takes one merge task for one query. Its lanes divide into merge_lanes(parts) along the
-// parts and the rest along the columns, so a row split many ways is spread over many warps.
+// A warp takes one merge task for one query, or for a few if there are many tasks. Its lanes divide
+// into merge_lanes(parts) along the parts and the rest along the columns, so a row split many ways
+// is spread over many warps.
 #include "../attention/softmax.cuh"
 #include "../common/pdl.cuh"
 #include "plan.cuh"
@@ -60,84 +61,112 @@ inline void merge_lanes_apart(SoftmaxState& state, int width) {
   }
 }
 
-// One task, for 32 of one query's columns. All that does not need split's results is worked out
-// before waiting for them.
-template <class Config>
-void run(const MergeArguments& args, const MergeTask& task, int query, int first_column) {
-  using Out = typename Config::Out;
-  constexpr int kFlushParts = Config::kFlushParts;
+// One task, for 32 columns of kQueries queries. All that does not need split's results is worked
+// out before waiting for them.
+template <class Config, int kQueries>
+void run(const MergeArguments& args, const MergeTask& task, int first_query, int first_column) {
   constexpr int kTogether = (Config::kOrdered ? 2 : 1) * kPartsPerLane;
   const int lane = threadIdx.x % 32, queries = args.query_tokens * args.query_heads;
   const int lanes = merge_lanes(task.parts, Config::kOrdered), width = 32 >> (__ffs(lanes) - 1);
   const int first_part = lane * lanes / 32;
   const int column = first_column + task.slice * width + (lane & (width - 1));
-  const int head = query % args.query_heads;
+  const int head = first_query % args.query_heads;
   const int place = args.plan.token_ends ? task.token : task.row;
   const bool bad = is_bad(args.plan.pages_needed[task.row], place, args.page_count, args.batch);
-  const Destination<Out> destination(args.results, task.row, task.token + query / args.query_heads,
-                                     head, column);
-  const float sink = load_sink(args.results, head);
-  const int first_state = (task.slot + first_part) * queries + query, step = lanes * queries;
+  Destination<typename Config::Out> destination(
+      args.results, task.row, task.token + first_query / args.query_heads, head, column);
+  float sinks[kQueries];
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) sinks[q] = load_sink(args.results, head + q);
+  const int first_state = (task.slot + first_part) * queries + first_query, step = lanes * queries;
   const float2* stats = args.partials.stats + first_state;
   const float4* values = args.partials.values + 1ll * first_state * args.columns + column;
   const long long value_step = 1ll * step * args.columns;
   const int stop = bad || column >= args.columns ? 0 : task.parts;
-  const bool many = kFlushParts && task.parts > kFlushParts;
+  const bool many = Config::kFlushParts && task.parts > Config::kFlushParts;
   wait_for_previous();
 
-  SoftmaxState state, saved;
+  SoftmaxState states[kQueries], saved[kQueries];
 #pragma unroll 1
   for (int first = first_part; first < stop; first += kTogether * lanes) {
-    SoftmaxState parts[kTogether];
+    SoftmaxState parts[kQueries][kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i, stats += step, values += value_step) {
       // With no branch around them, all of these loads are in flight together.
       const bool live = first + i * lanes < stop;
-      const float2 pair = __ldcg(live ? stats : args.partials.stats);
-      parts[i] = {pair.x, pair.y, __ldcg(live ? values : args.partials.values)};
+#pragma unroll
+      for (int q = 0; q < kQueries; ++q) {
+        const float2 pair = __ldcg((live ? stats : args.partials.stats) + q);
+        parts[q][i] = {pair.x, pair.y,
+                       __ldcg((live ? values : args.partials.values) + q * args.columns)};
+      }
     }
 #pragma unroll
-    for (int i = 1; i < kTogether; ++i) {
-      if (first + i * lanes >= stop) parts[i] = {};
-    }
-    if constexpr (Config::kOrdered) {
+    for (int q = 0; q < kQueries; ++q) {
 #pragma unroll
-      for (const SoftmaxState& part : parts) state.merge({part});
-    } else {
-      state.merge(parts);
+      for (int i = 1; i < kTogether; ++i) {
+        if (first + i * lanes >= stop) parts[q][i] = {};
+      }
+      if constexpr (Config::kOrdered) {
+#pragma unroll
+        for (const SoftmaxState& part : parts[q]) states[q].merge({part});
+      } else {
+        states[q].merge(parts[q]);
+      }
+      if (many) states[q].flush_to(saved[q]);
     }
-    if (many) state.flush_to(saved);
   }
-  if (many) state = saved;
-  merge_lanes_apart(state, width);
-  if (first_part == 0 && stop) destination.finish(state, sink, args.results);
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q, destination.next_head(args.results)) {
+    if (many) states[q] = saved[q];
+    merge_lanes_apart(states[q], width);
+    if (first_part == 0 && stop) destination.finish(states[q], sinks[q], args.results);
+  }
 }
+
+// `kQueries` divides the heads. Adjacent jobs go to different blocks, so that a few use many SMs.
+template <class Config, int kQueries>
+struct Jobs {
+  const MergeArguments& args;
+  const int passes = ceil_div(args.columns, 32);
+  const int per_task = args.query_tokens * args.query_heads / kQueries * passes;
+  int job = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * gridDim.x + blockIdx.x;
+  // The first task is asked for together with the count that says whether it exists.
+  MergeTask task = task_of_job();
+
+  static int warps() { return gridDim.x * (Config::kThreads / 32); }
+  MergeTask task_of_job() const { return args.plan.tasks[min(job / per_task, args.last_task)]; }
+
+  void run_all(int tasks) {
+#pragma unroll 1
+    while (job < tasks * per_task) {
+      const int within = job % per_task;
+      job += warps();
+      const MergeTask following = task_of_job();
+      run<Config, kQueries>(args, task, within / passes * kQueries, within % passes * 32);
+      task = following;
+    }
+  }
+};
 
 // The register limit lets a block wait on an SM beside the split blocks.
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kOrdered ? 2 : 4)
+__global__ void __launch_bounds__(Config::kThreads, 4)
     merge(const __grid_constant__ MergeArguments args) {
-  using Out = typename Config::Out;
+  constexpr int kQueries = Config::kQueries;
   const Plan& plan = args.plan;
   release_next();
-  const int passes = ceil_div(args.columns, 32);
-  const int per_task = args.query_tokens * args.query_heads * passes;
-  // Adjacent jobs go to different blocks, so that a few of them use many SMs.
-  int job = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * gridDim.x + blockIdx.x;
-  // The first task is asked for together with the count that says whether it exists.
-  const int jobs = *plan.task_count * per_task;
-  MergeTask task = plan.tasks[min(job / per_task, args.last_task)];
+  const int tasks = *plan.task_count;
+  Jobs<Config, 1> single{args};
 #pragma unroll 1
   for (int row = blockIdx.x; row < plan.max_batch; row += gridDim.x) {
-    fill_if_idle<Out>(args, row, plan.pages_needed[row]);
+    fill_if_idle<typename Config::Out>(args, row, plan.pages_needed[row]);
   }
-#pragma unroll 1
-  while (job < jobs) {
-    const int within = job % per_task;
-    job += gridDim.x * (Config::kThreads / 32);
-    const MergeTask following = plan.tasks[min(job / per_task, args.last_task)];
-    run<Config>(args, task, within / passes, within % passes * 32);
-    task = following;
+  if (kQueries > 1 && tasks * single.per_task > single.warps() &&
+      args.query_heads % kQueries == 0) {
+    Jobs<Config, kQueries>{args}.run_all(tasks);
+  } else {
+    single.run_all(tasks);
   }
   wait_for_previous();
 }

@@ -39,7 +39,7 @@ Fields = dict[str, Any]
 
 # Small enough to wait on an SM beside a split block.
 MERGE_THREADS = 256
-TILE_MERGE_BLOCKS = 2  # for each SM: split tiles make many more merge tasks than decode does
+TILE_MERGE_BLOCKS = 4  # for each SM: split tiles make many more merge tasks than decode does
 
 
 @functools.cache
@@ -73,20 +73,28 @@ def split_template(schedule: Schedule, **flags: Any) -> Template:
 
 
 @functools.cache
-def _merge_template(dtype: DType, flush_parts: int, ordered: bool) -> Template:
+def _merge_template(dtype: DType, flush_parts: int, ordered: bool, queries: int) -> Template:
     config: Config = {
         "Out": TYPE_NAMES[dtype],
-        "kThreads": MERGE_THREADS,
+        "kThreads": MERGE_THREADS
+        if queries == 1
+        else MERGE_THREADS // 2,  # for twice the registers
         "kFlushParts": flush_parts,
         "kOrdered": ordered,
+        "kQueries": queries,
     }
     cpu_kernel = functools.partial(cpu.merge, dtype)
     return Template(KERNELS / "decode/combine.cu", "merge", MergeArguments, cpu_kernel, config)
 
 
-def merge_template(dtype: DType, max_parts: int = 0, *, ordered: bool = False) -> Template:
+def merge_template(dtype: DType, max_parts: int = 0) -> Template:
     """Only `partition_tokens` can make so many parts that their sum needs flushing."""
-    return _merge_template(dtype, MAX_WORKERS if max_parts > MAX_WORKERS else 0, ordered)
+    return _merge_template(dtype, MAX_WORKERS if max_parts > MAX_WORKERS else 0, False, 1)
+
+
+def tile_merge_template(dtype: DType, *, ordered: bool = False) -> Template:
+    """For the many tasks of split tiles. A lane has 16 parts in flight, of one query or several."""
+    return _merge_template(dtype, 0, ordered, 2 if ordered else 4)
 
 
 def _can_chain(previous: Launch | None, state: DecodeState, layer: LayerCall) -> bool:
@@ -173,7 +181,7 @@ def merge_launch(
         template,
         device,
         (blocks * device.properties.multiprocessors, 1),
-        MERGE_THREADS,
+        int(template.config["kThreads"]),
         bind(MergeArguments, last_task=tasks, **own, **{name: fields[name] for name in shared}),
         cost=cost,
         programmatic=True,

@@ -18,7 +18,7 @@ WAVES, MAX_PARTS, MIN_PART_KEYS = (
 # An H100's rates, for each microsecond. Only their ratios decide a plan.
 RATES = {
     "sm_flops": 4.7e6,
-    "sm_bytes": 42e3,
+    "sm_bytes": 55e3,
     "memory_bytes": 3e6,
     "items": 0.33,
     "merged_bytes": 1.3e6,

@@ -5,11 +5,11 @@ from stepgraph.kernels.attention.mask import make_mask
 from stepgraph.kernels.decode.launch import (
     merge_bytes,
     merge_launch,
-    merge_template,
     partials_in,
     split_cost,
     split_launch,
     split_template,
+    tile_merge_template,
 )
 from stepgraph.kernels.mixed.plan import MIXED_PLAN, MixedLimits, MixedState, Split
 from stepgraph.kernels.prefill.boxes import BOX_ROWS
@@ -24,7 +24,7 @@ from stepgraph.runtime.launch import Cost, Launch
 
 
 def _merge_template(limits: MixedLimits) -> Template:
-    return merge_template(limits.geometry.dtype, ordered=limits.geometry.batch_invariant)
+    return tile_merge_template(limits.geometry.dtype, ordered=limits.geometry.batch_invariant)
 
 
 def mixed_templates(limits: MixedLimits, properties: Properties) -> list[Template]:

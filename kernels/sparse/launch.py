@@ -8,7 +8,7 @@ from stepgraph.kernels.attention.call import LayerCall
 from stepgraph.kernels.attention.geometry import Geometry
 from stepgraph.kernels.attention.step import PLAN_THREADS, section_bytes
 from stepgraph.kernels.common.operands import KERNELS, KINDS, VectorView
-from stepgraph.kernels.decode.launch import merge_launch, merge_template, partials_in
+from stepgraph.kernels.decode.launch import merge_launch, partials_in, tile_merge_template
 from stepgraph.kernels.decode.plan import Plan, merge_sections
 from stepgraph.kernels.mixed.costs import MAX_PARTS, costs_of
 from stepgraph.kernels.mixed.plan import Split
@@ -111,7 +111,7 @@ def sparse_launches(
         state.plan = state.bound_plan(PrefillPlan, head_rows=limits.max_tokens)
     call = PrefillCall(state, layer, causal=True, paged=False)
     partials = partials_in(workspace, limits.slots, geometry)
-    attend, merge = call_template(call, listed=True), merge_template(geometry.dtype)
+    attend, merge = call_template(call, listed=True), tile_merge_template(geometry.dtype)
     load([SPARSE_PLAN, attend, *[merge] * (limits.parts > 1)], memory.place)
     launches = [
         _plan_launch(state, limits, layer, slots),

@@ -22,7 +22,7 @@ WARM_UPS, REPEATS = 4, 15
 CPU_WARM_UPS, CPU_REPEATS = 1, 5
 # The host's clock also sees other processes, which differ more between runs than within one.
 HOST_NOISE = 0.15
-SETTLE_SECONDS = 0.04
+REST_SECONDS, SETTLE_SECONDS = 0.1, 0.04
 # Far fewer steps than the driver's queue or our ring holds, so the host never waits in a burst.
 _BURST_STEPS, _BURSTS = 8, 40
 _FLUSH_BYTES, _FLUSHES = 256 << 20, 8
@@ -111,14 +111,16 @@ def time_flushed(call: Callable[[], object], device: Device) -> Timing:
     return summarise([end.microseconds_since(start) for start, end in pairs[WARM_UPS:]])
 
 
-def settle(replay: Callable[[], object], device: Device) -> None:
+def settle(replay: Callable[[], object], device: Device, *, rest: bool = False) -> None:
     """Runs a contender untimed, so that its time does not depend on what the GPU did before it.
 
     Four warm-up replays can be over in a millisecond, sooner than the effects of an allocation,
-    a free or the float64 reference.
+    a free or the float64 reference. Work that reaches the power limit needs a `rest` first:
+    the GPU lowers its clock, and takes a while to raise it again.
     """
     if device.is_gpu:
         device.synchronize()
+        time.sleep(REST_SECONDS * rest)
         end = time.perf_counter() + SETTLE_SECONDS
         while time.perf_counter() < end:
             replay()

@@ -93,7 +93,7 @@ def capture(torch: Any, call: Call, layers: int) -> tuple[Any, list[Any]]:
 def _time_call(data: Tensors, call: Call, expected: HostArray) -> Cell:
     torch, problem = data.torch, data.problem
     graph, outs = capture(torch, call, problem.layers)
-    settle(graph.replay, problem.device)
+    settle(graph.replay, problem.device, rest=bool(problem.case.queries))
     for out in outs:
         out.fill_(math.nan)
     timing = time_replays(graph.replay, problem.device, problem.layers)

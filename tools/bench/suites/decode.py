@@ -78,7 +78,7 @@ def time_graph(
     problem: Problem, graph: sg.Graph, expected: HostArray, *, appends: bool = False
 ) -> Cell:
     """Times a graph of one call a layer, and checks every row that it left in `problem.out`."""
-    settle(graph.replay, problem.device)
+    settle(graph.replay, problem.device, rest=bool(problem.case.queries))
     problem.out.fill(math.nan)
     timing = time_replays(graph.replay, problem.device, problem.layers)
     out = problem.result()
