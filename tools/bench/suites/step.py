@@ -193,6 +193,24 @@ def plan_time(device: Device) -> Iterator[Measurement]:
         yield Measurement.timed(f"{name}, device lengths, launched", timing, 6)
         timing = time_eager(lambda: attention.update(lengths), device)
         yield Measurement.timed(f"{name}, host lengths, launched", timing, 6)
+    yield from _search_time(device, rows, longest)
+
+
+def _search_time(device: Device, rows: int, length: int) -> Iterator[Measurement]:
+    """`Attention`'s plan, which looks for shared prefixes."""
+    shape = Case("plan", ((rows, length),)).prefill_shape() | WIDE_LIMITS
+    lengths = sg.asarray(np.full(rows, length, INT32), device)
+    table = np.arange(rows * length // 16, dtype=INT32).reshape(rows, -1)
+    with sg.Attention(device=device, **shape) as attention:
+        for label, members, pages in (
+            ("nothing", 1, 0),
+            ("by eights", 8, 500),
+            ("by all", rows, 500),
+        ):
+            table[:, :pages] = table[::members, :pages].repeat(members, axis=0)
+            attention.update(lengths, table)
+            name = f"plan: Attention, {rows} rows of {length:,} tokens, shared: {label}"
+            yield Measurement.timed(name, time_plan(attention, lengths), 25)
 
 
 def workspace(device: Device) -> Iterator[Measurement]:
