@@ -1,5 +1,6 @@
 """CPU kernels of a model's forward pass."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, UINT8, DType, HostAr
 from stepgraph.runtime.arrays.strided import numpy_at
 
 _WIDENED_ELEMENTS = 1 << 18  # of weights at a time, so that the copy stays in the CPU's cache
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def multiply(inputs: HostArray, weights: HostArray, *, invariant: bool = False) -> HostArray:
@@ -39,7 +41,7 @@ def _rotated(epilogue: Any, values: HostArray) -> HostArray:
     return np.hstack([rotated.reshape(rows, -1), values[:, epilogue.rotated :]])
 
 
-def _epilogue(dtype: DType, kind: EpilogueKind, epilogue: Any, sums: HostArray) -> None:
+def apply_epilogue(dtype: DType, kind: EpilogueKind, epilogue: Any, sums: HostArray) -> None:
     rows, features = sums.shape
     stored = FLOAT32 if kind is EpilogueKind.STORE else dtype
     out = numpy_at(epilogue.out, (rows, epilogue.pitch), stored)
@@ -58,7 +60,9 @@ def _epilogue(dtype: DType, kind: EpilogueKind, epilogue: Any, sums: HostArray) 
         out[:] = _rotated(epilogue, sums)
     else:
         gate, up = sums[:, ::2], sums[:, 1::2]
-        out[:] = gate / (1 + np.exp(-gate)) * up
+        gelu = kind is EpilogueKind.GELU
+        argument = _GELU_SLOPE * gate * (1 + 0.044715 * gate * gate) if gelu else gate
+        out[:] = gate / (1 + np.exp(-argument)) * up
 
 
 def product(dtype: DType, kind: EpilogueKind, rows: int, args: Any) -> None:
@@ -67,12 +71,12 @@ def product(dtype: DType, kind: EpilogueKind, rows: int, args: Any) -> None:
     inputs = numpy_at(args.inputs, (rows, depth), dtype)[live]
     sums = np.zeros((rows, features), FLOAT32)
     sums[live] = multiply(inputs, numpy_at(args.weights, (features, depth), dtype))
-    _epilogue(dtype, kind, args.epilogue, sums)
+    apply_epilogue(dtype, kind, args.epilogue, sums)
 
 
 def finish(dtype: DType, sum_dtype: DType, kind: EpilogueKind, args: Any) -> None:
     sums = numpy_at(args.sums, (args.rows, args.epilogue.features), sum_dtype)
-    _epilogue(dtype, kind, args.epilogue, sums.astype(FLOAT32, copy=False))
+    apply_epilogue(dtype, kind, args.epilogue, sums.astype(FLOAT32, copy=False))
 
 
 def embed(dtype: DType, args: Any) -> None:
@@ -83,7 +87,22 @@ def embed(dtype: DType, args: Any) -> None:
     table = numpy_at(args.table, (args.vocabulary, epilogue.features), dtype)
     chosen = table.take(numpy_at(args.tokens, (rows,), INT32), axis=0, mode="clip")
     numpy_at(epilogue.residual, chosen.shape, FLOAT32)[:] = 0
-    _epilogue(dtype, EpilogueKind.ADD, epilogue, chosen.astype(FLOAT32))
+    apply_epilogue(dtype, EpilogueKind.ADD, epilogue, chosen.astype(FLOAT32) * args.scale)
+
+
+def residual(dtype: DType, args: Any) -> None:
+    epilogue, shape, features = args.epilogue, (args.rows, args.terms), args.epilogue.features
+    terms = numpy_at(args.sums, (*shape, features), FLOAT32)
+    if args.shares:
+        shares = numpy_at(args.shares, (*shape, 1), FLOAT32)
+        terms = np.where(shares == 0, 0, shares * terms)
+    sums = terms.sum(1)
+    if args.bias:
+        sums += numpy_at(args.bias, (features,), FLOAT32)
+    if args.norm_weight:
+        sums *= _inverse_root(np.square(sums).mean(1, keepdims=True), epilogue)
+        sums *= numpy_at(args.norm_weight, (features,), FLOAT32)
+    apply_epilogue(dtype, EpilogueKind.ADD, epilogue, sums)
 
 
 def gather(args: Any) -> None:

@@ -13,6 +13,7 @@ struct EmbedArguments {
   Epilogue epilogue;
   int rows;
   int vocabulary;
+  float scale;  // with Config::kScaled
 };
 
 template <class Config>
@@ -32,7 +33,8 @@ __global__ void __launch_bounds__(1024) embed(const __grid_constant__ EmbedArgum
   const T* source = reinterpret_cast<const T*>(args.table) + 1ll * token * epilogue.features;
   float squares = 0;
   for (int feature = 2 * threadIdx.x; feature < epilogue.features; feature += 2 * blockDim.x) {
-    const float2 value = {float(source[feature]), float(source[feature + 1])};
+    float2 value = {float(source[feature]), float(source[feature + 1])};
+    if constexpr (Config::kScaled) value = {value.x * args.scale, value.y * args.scale};
     Pair<T, kAdd>{load_pair(epilogue.vector + feature)}.store(epilogue, row, feature, value);
     squares += value.x * value.x + value.y * value.y;
   }

@@ -70,7 +70,7 @@ struct SpanPart {
     if (!inside) return;
     const long long at = 1ll * row * epilogue.features + feature;
     load_run(reinterpret_cast<const typename Config::Sum*>(args.sums) + at, values);
-    if (kEpilogue != kActivate && epilogue.vector) load_run(epilogue.vector + feature, vector);
+    if (!is_gated(kEpilogue) && epilogue.vector) load_run(epilogue.vector + feature, vector);
     if (kEpilogue == kAdd) load_run(epilogue.residual + at, other);
     if (kEpilogue == kRotate && feature < epilogue.rotated) {
       const float* angles = reinterpret_cast<const float*>(epilogue.cos_sin);
@@ -102,7 +102,7 @@ struct SpanPart {
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = pairs[i].finished(values[i]);
     T* const out = reinterpret_cast<T*>(epilogue.out) + 1ll * row * epilogue.pitch;
-    if constexpr (kEpilogue == kActivate) {
+    if constexpr (is_gated(kEpilogue)) {
       store_four(out + feature / 2, {values[0].x, values[1].x, values[2].x, values[3].x});
     } else {
       store_run(out + feature, values);

@@ -11,8 +11,11 @@
 
 namespace stepgraph {
 
-// Stores float32; applies bias, head norm and RoPE; takes SwiGLU; or adds to the residual.
-enum EpilogueKind { kStore, kRotate, kActivate, kAdd };
+// Stores float32; applies bias, head norm and RoPE; takes SwiGLU; adds to the residual; or takes
+// GeGLU.
+enum EpilogueKind { kStore, kRotate, kActivate, kAdd, kGelu };
+
+constexpr bool is_gated(int kind) { return kind == kActivate || kind == kGelu; }
 
 constexpr int kSquareParts = 128;  // a float4 for each lane. Unused parts hold 0
 
@@ -77,12 +80,16 @@ struct Pair {
     return {sums.x * scale + vector.x, sums.y * scale + vector.y};
   }
 
-  // From what `scaled` gave to what `out` takes, which for kActivate is one number.
+  // From what `scaled` gave to what `out` takes, which for a gate is one number.
   float2 finished(float2 value) const {
     if constexpr (kEpilogue == kRotate) {
       return {value.x * other.x - value.y * other.y, value.y * other.x + value.x * other.y};
     } else if constexpr (kEpilogue == kActivate) {
       return {__fdividef(value.x, 1 + __expf(-value.x)) * value.y, 0};
+    } else if constexpr (kEpilogue == kGelu) {
+      // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+      const float twice = 1.5957691216f * value.x * (1 + 0.044715f * value.x * value.x);
+      return {__fdividef(value.x, 1 + __expf(-twice)) * value.y, 0};
     } else {
       return {value.x * vector.x, value.y * vector.y};
     }
@@ -94,7 +101,7 @@ struct Pair {
     if constexpr (kEpilogue == kStore) {
       float* const wide = reinterpret_cast<float*>(epilogue.out) + row * epilogue.pitch + feature;
       store_pair(wide, {value.x, feature + 1 < epilogue.features ? value.y : minus_infinity()});
-    } else if constexpr (kEpilogue == kActivate) {
+    } else if constexpr (is_gated(kEpilogue)) {
       out[feature / 2] = T(finished(value).x);
     } else {
       if constexpr (kEpilogue == kAdd) {

@@ -1,4 +1,4 @@
-"""Launches of the kernels that work row by row: embed, epilogue, gather and sample."""
+"""Launches of the kernels that work row by row: embed, epilogue, residual, gather and sample."""
 
 import functools
 
@@ -10,13 +10,14 @@ from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue, EpilogueKin
 from stepgraph.runtime.arrays.dtypes import DType
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import bind
-from stepgraph.runtime.cuda.memory import ceil_div
+from stepgraph.runtime.cuda.memory import ceil_div, round_up
 from stepgraph.runtime.jit.structs import read_constant, read_struct
 from stepgraph.runtime.jit.template import Config, Template
 from stepgraph.runtime.launch import Cost, Launch
 
 EmbedArguments = read_struct(KERNELS / "model/embed.cu", "EmbedArguments")
 EpilogueArguments = read_struct(KERNELS / "model/epilogue.cu", "EpilogueArguments")
+ResidualArguments = read_struct(KERNELS / "model/residual.cu", "ResidualArguments")
 SampleArguments = read_struct(KERNELS / "model/sample.cu", "SampleArguments")
 _SamplingParams = read_struct(KERNELS / "model/sample.cu", "SamplingParams")
 _Alternative = read_struct(KERNELS / "model/sample.cu", "Alternative")
@@ -52,14 +53,19 @@ GATHER = Template(
 
 
 @functools.cache
-def embed_template(dtype: DType) -> Template:
+def embed_template(dtype: DType, scaled: bool = False) -> Template:
     cpu_kernel = functools.partial(cpu.embed, dtype)
-    config: Config = {"Element": TYPE_NAMES[dtype]}
+    config: Config = {"Element": TYPE_NAMES[dtype], "kScaled": scaled}
     return Template(KERNELS / "model/embed.cu", "embed", EmbedArguments, cpu_kernel, config)
 
 
 def embed_launch(
-    table: Strided, tokens: Strided, lengths: Strided, frequencies: Strided, epilogue: Epilogue
+    table: Strided,
+    tokens: Strided,
+    lengths: Strided,
+    frequencies: Strided,
+    epilogue: Epilogue,
+    scale: float = 1,
 ) -> Launch:
     """`epilogue` is one that adds, with the `cos_sin` to be written."""
     assert epilogue.cos_sin is not None
@@ -73,15 +79,16 @@ def embed_launch(
         epilogue=epilogue.struct(table.shape[1]),
         rows=tokens.size,
         vocabulary=table.shape[0],
+        scale=scale,
     )
     cost = Cost(2 * tokens.size * table.strides[0])
-    template = embed_template(table.dtype)
+    template = embed_template(table.dtype, scale != 1)
     return Launch(template, table.place, (tokens.size, 1), _BLOCK_THREADS, args, cost=lambda: cost)
 
 
 def _spans(kind: EpilogueKind) -> int:
-    """Of a warp. SwiGLU loads nothing but its sums, so it takes more to keep as many in flight."""
-    return 4 if kind is EpilogueKind.ACTIVATE else 2
+    """Of a warp. A gate loads nothing but its sums, so it takes more to keep as many in flight."""
+    return 4 if kind in (EpilogueKind.ACTIVATE, EpilogueKind.GELU) else 2
 
 
 @functools.cache
@@ -107,6 +114,27 @@ def epilogue_launch(sums: Strided, epilogue: Epilogue) -> Launch:
     launch = Launch(template, sums.place, grid, threads, args, cost=lambda: cost, programmatic=True)
     launch.chainable = True
     return launch
+
+
+@functools.cache
+def residual_template(dtype: DType) -> Template:
+    cpu_kernel = functools.partial(cpu.residual, dtype)
+    config: Config = {"Element": TYPE_NAMES[dtype]}
+    return Template(
+        KERNELS / "model/residual.cu", "residual", ResidualArguments, cpu_kernel, config
+    )
+
+
+def residual_launch(sums: Strided, epilogue: Epilogue, **arrays: Strided | None) -> Launch:
+    """`sums` has one or more terms for each row. `arrays` are ResidualArguments' other pointers."""
+    rows, features = epilogue.out.shape
+    args = bind(ResidualArguments, sums=sums, epilogue=epilogue.struct(features), **arrays)
+    args.rows, args.terms = rows, sums.shape[0] // rows
+    threads = min(round_up(features // 2, SQUARE_PARTS), _BLOCK_THREADS)
+    template, cost = residual_template(epilogue.out.dtype), Cost(sums.nbytes + epilogue.out.nbytes)
+    return Launch(
+        template, sums.place, (rows, 1), threads, args, cost=lambda: cost, programmatic=True
+    )
 
 
 def gather_launch(**arrays: Strided) -> Launch:

@@ -35,6 +35,14 @@ FAMILIES = {
     "mistral": {"sliding_window": 24, "rms_norm_eps": 0.01},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "qwen3": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e6, "factor": 2.0}},
+    "gemma3_text": {  # as its published files have them
+        "sliding_window": 24,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 100,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "rope_local_base_freq": 300.0,
+        "tie_word_embeddings": True,
+    },
 }
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
@@ -67,8 +75,10 @@ def tensor_shapes(family, config):
         layer[f"self_attn.{name}_proj.weight"] = width, hidden
         if family == "qwen2":
             layer[f"self_attn.{name}_proj.bias"] = (width,)
-        if family == "qwen3" and name != "v":
+        if family in ("qwen3", "gemma3_text") and name != "v":
             layer[f"self_attn.{name}_norm.weight"] = (dim,)
+    if family == "gemma3_text":
+        layer |= {f"{each}_feedforward_layernorm.weight": (hidden,) for each in ("pre", "post")}
     table = config["vocab_size"], hidden
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,)}
     if not config.get("tie_word_embeddings"):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgraph.engine.layers.forward import Activations, recording
+from stepgraph.engine.layers.forward import Activations, recording, row_templates
 from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, Window
 from stepgraph.engine.layers.limits import MAX_STEPS, Limits, holding
 from stepgraph.engine.layers.projections import (
@@ -22,7 +22,7 @@ from stepgraph.graphs.capture.graph import Graph
 from stepgraph.graphs.loop.loop import Loop
 from stepgraph.kernels.loop.launch import STEER
 from stepgraph.kernels.model.gemv import MAX_ROWS as MAX_GEMV_ROWS
-from stepgraph.kernels.model.launch import GATHER, SAMPLE, embed_template
+from stepgraph.kernels.model.launch import GATHER, SAMPLE
 from stepgraph.runtime.arrays.dtypes import INT32, HostArray
 from stepgraph.runtime.cuda.streams import Stream
 from stepgraph.runtime.jit.template import load
@@ -63,7 +63,7 @@ class Decoder:
         templates = [
             x for each in (self.gemm, *self.projections.values()) for x in each.templates()
         ]
-        load({*templates, embed_template(weights.dtype), GATHER, SAMPLE, STEER}, weights.device)
+        load({*templates, *row_templates(weights), GATHER, SAMPLE, STEER}, weights.device)
         own = {"max_tokens": tokens, "batch_invariant": invariant}
         self.attentions: dict[Window, Attention] = self._attentions(Attention, rows, **own)
         self._steps: dict[int, Step] = {}

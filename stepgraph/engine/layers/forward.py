@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stepgraph.engine.layers.kv_cache import KvCache, Window
-from stepgraph.engine.layers.projections import Projections
+from stepgraph.engine.layers.projections import Projections, gate_kind
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.graphs.capture.graph import Graph, recording_block, scope
 from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue, EpilogueKind
-from stepgraph.kernels.model.launch import embed_launch, gather_launch
+from stepgraph.kernels.model.launch import (
+    embed_launch,
+    embed_template,
+    gather_launch,
+    residual_launch,
+    residual_template,
+)
 from stepgraph.runtime.arrays.array import Array, zeros
 from stepgraph.runtime.arrays.dtypes import FLOAT32
 from stepgraph.runtime.arrays.libraries import NATIVE
+from stepgraph.runtime.jit.template import Template
 from stepgraph.runtime.queue import Queue
 
 Attentions = Mapping[Window, Callable[..., object]]
@@ -27,22 +34,35 @@ class Activations:
     normed: Array  # the residual times the next RMSNorm's weight; see epilogue.cuh
     squares: Array  # partial sums of the residual's squares, for that norm
     cos_sin: Array  # of RoPE
+    sliding_cos_sin: Array  # of the second RoPE, if there is one
     qkv: Array
     attended: Array
     intermediate: Array
+    sums: Array  # of a projection whose epilogue is a kernel of its own
 
     @classmethod
     def allocate(cls, weights: ModelWeights, rows: int) -> "Activations":
         model, dtype, device = weights.architecture, weights.dtype, weights.device
+        apart = model.blocks.post_norms or model.blocks.output_bias
+        widths = {
+            "residual": (model.hidden_size, FLOAT32),
+            "normed": (model.hidden_size, dtype),
+            "squares": (SQUARE_PARTS, FLOAT32),
+            "cos_sin": (model.head_dim, FLOAT32),
+            "sliding_cos_sin": (model.head_dim * (len(model.ropes) - 1), FLOAT32),
+            "qkv": (model.qkv_width, dtype),
+            "attended": (model.query_width, dtype),
+            "intermediate": (model.intermediate_size, dtype),
+            "sums": (model.hidden_size * apart, FLOAT32),
+        }
         return cls(
-            residual=zeros((rows, model.hidden_size), FLOAT32, device),
-            normed=zeros((rows, model.hidden_size), dtype, device),
-            squares=zeros((rows, SQUARE_PARTS), FLOAT32, device),
-            cos_sin=zeros((rows, model.head_dim), FLOAT32, device),
-            qkv=zeros((rows, model.qkv_width), dtype, device),
-            attended=zeros((rows, model.query_width), dtype, device),
-            intermediate=zeros((rows, model.intermediate_size), dtype, device),
+            **{name: zeros((rows, n or 1), kind, device) for name, (n, kind) in widths.items()}
         )
+
+    @property
+    def angles(self) -> tuple[Array, Array]:
+        """By the index of a RoPE."""
+        return self.cos_sin, self.sliding_cos_sin
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +70,18 @@ class Activations:
 
     def first(self, rows: int) -> "Activations":
         return Activations(**{name: array[:rows] for name, array in vars(self).items()})
+
+
+def _narrowed(buffer: Array, rows: int, width: int) -> Array:
+    """A dense array in the first of its memory."""
+    return buffer.reshape(-1)[: rows * width].reshape(rows, width)
+
+
+def row_templates(weights: ModelWeights) -> list[Template]:
+    """The kernels that `Forward` launches itself."""
+    blocks, dtype = weights.architecture.blocks, weights.dtype
+    apart = blocks.post_norms or blocks.output_bias
+    return [embed_template(dtype, blocks.embedding_scale != 1), *[residual_template(dtype)] * apart]
 
 
 @dataclass(frozen=True)
@@ -64,10 +96,15 @@ class Forward:
     def body(self, tokens: Array, lengths: Array, cache: KvCache, attentions: Attentions) -> None:
         """Up to the last layer's attention. `lengths` is each token's position plus 1."""
         weights, layers = self.weights, self.weights.layers
-        start = self._add_residual(layers[0].attention_norm_weight)
-        self.queue.submit(
-            embed_launch(weights.embedding, tokens, lengths, weights.frequencies, start)
+        add, scale = (
+            self._add_residual(layers[0].attention_norm_weight),
+            weights.architecture.blocks.embedding_scale,
         )
+        for frequencies, cos_sin in zip(weights.frequencies, self.buffers.angles, strict=False):
+            start = replace(add, cos_sin=cos_sin)  # a second RoPE repeats the lookup
+            self.queue.submit(
+                embed_launch(weights.embedding, tokens, lengths, frequencies, start, scale)
+            )
         for index, window in enumerate(weights.architecture.windows):
             with scope(f"layer{index}"):
                 self._attend(index, attentions[window], cache.layers[index])
@@ -95,6 +132,7 @@ class Forward:
             buffers.qkv,
             vector=layer.qkv_bias,
             head_norm_weights=layer.qk_norm_weight,
+            cos_sin=buffers.angles[model.rope_of(index)],
             rotated=model.query_width + model.kv_width,
         )
         self._project("qkv", layer.qkv, buffers.normed, rope)
@@ -102,19 +140,38 @@ class Forward:
         q, kv = heads[:, : model.query_heads], heads[:, model.query_heads :]
         new = {"new_k": kv[:, : model.kv_heads], "new_v": kv[:, model.kv_heads :]}
         out = buffers.attended.reshape(q.shape)
-        attention(q, *pages, out=out, scale=model.score_scale, stream=self.queue.stream, **new)
+        scores = {"scale": model.score_scale(index), "sinks": layer.sinks}
+        attention(q, *pages, out=out, **scores, stream=self.queue.stream, **new)
 
     def _feed_forward(self, index: int, next_norm_weight: Array) -> None:
         """From attention's output projection to the end of the layer."""
         layer, buffers = self.weights.layers[index], self.buffers
-        swiglu = self._after_norm(EpilogueKind.ACTIVATE, buffers.intermediate)
+        others = {"bias": layer.output_bias, "norm_weight": layer.output_norm_weight}
+        self._add("output", layer.output, buffers.attended, layer.mlp_norm_weight, **others)
+        model = self.weights.architecture
+        gated = _narrowed(buffers.intermediate, len(buffers.normed), model.intermediate_size)
         self._project(
-            "output", layer.output, buffers.attended, self._add_residual(layer.mlp_norm_weight)
+            "gate_up", layer.gate_up, buffers.normed, self._after_norm(gate_kind(model), gated)
         )
-        self._project("gate_up", layer.gate_up, buffers.normed, swiglu)
-        self._project(
-            "down", layer.down, buffers.intermediate, self._add_residual(next_norm_weight)
-        )
+        self._add("down", layer.down, gated, next_norm_weight, norm_weight=layer.down_norm_weight)
+
+    def _add(
+        self,
+        name: str,
+        weights: Array,
+        inputs: Array,
+        next_norm_weight: Array,
+        **others: Array | None,
+    ) -> None:
+        """A projection onto the residual. `others` are arguments of residual.cu."""
+        add = self._add_residual(next_norm_weight)
+        if all(each is None for each in others.values()):
+            self._project(name, weights, inputs, add)
+            return
+        sums = _narrowed(self.buffers.sums, *self.buffers.residual.shape)
+        self._project(name, weights, inputs, Epilogue(EpilogueKind.STORE, sums))
+        with scope(f"{name}_add"):
+            self.queue.submit(residual_launch(sums, add, **others))
 
     def _project(self, name: str, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
         with scope(name):
@@ -129,7 +186,12 @@ class Forward:
     def _add_residual(self, next_norm_weight: Array) -> Epilogue:
         buffers = self.buffers
         arrays = buffers.normed, buffers.residual, buffers.squares, next_norm_weight
-        return Epilogue(EpilogueKind.ADD, *arrays, cos_sin=buffers.cos_sin)
+        return Epilogue(
+            EpilogueKind.ADD,
+            *arrays,
+            cos_sin=buffers.cos_sin,
+            epsilon=self.weights.architecture.epsilon,
+        )
 
 
 @contextmanager

@@ -28,6 +28,10 @@ def widest_projection(model: Architecture) -> int:
     return max(2 * model.intermediate_size, model.qkv_width, model.hidden_size)
 
 
+def gate_kind(model: Architecture) -> EpilogueKind:
+    return EpilogueKind.GELU if model.blocks.gelu else EpilogueKind.ACTIVATE
+
+
 class GemvProjections:
     """For a few rows, with the epilogue fused. `lengths` tells which are live."""
 
@@ -41,14 +45,15 @@ class GemvProjections:
     def templates(self) -> list[Template]:
         model, dtype, rows = self._weights.architecture, self._weights.dtype, len(self._lengths)
         properties = self._weights.device.properties
+        qk_norm, post_norms = model.blocks.qk_norm, model.blocks.post_norms
         gemvs = (
-            (model.qkv_width, EpilogueKind.STORE if model.qk_norm else EpilogueKind.ROTATE),
-            (model.hidden_size, EpilogueKind.ADD),
-            (2 * model.intermediate_size, EpilogueKind.ACTIVATE),
+            (model.qkv_width, EpilogueKind.STORE if qk_norm else EpilogueKind.ROTATE),
+            (model.hidden_size, EpilogueKind.STORE if post_norms else EpilogueKind.ADD),
+            (2 * model.intermediate_size, gate_kind(model)),
             (model.vocab_size, EpilogueKind.STORE),
         )
         fused = [gemv_template(dtype, x, choose_tiling(rows, n, x, properties)) for n, x in gemvs]
-        return fused + [epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE)] * model.qk_norm
+        return fused + [epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE)] * qk_norm
 
     def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
         fused = epilogue.head_norm_weights is None  # QK norm needs whole heads
@@ -64,11 +69,12 @@ class GemmProjections:
 
     def __init__(self, weights: ModelWeights, tokens: int, *, invariant: bool) -> None:
         self._gemm = Gemm(weights.device, invariant=invariant)
+        self._gate = gate_kind(weights.architecture)
         size = tokens * widest_projection(weights.architecture)
         self._sums = empty(size, weights.dtype, weights.device)
 
     def templates(self) -> list[Template]:
-        kinds = EpilogueKind.ROTATE, EpilogueKind.ADD, EpilogueKind.ACTIVATE
+        kinds = EpilogueKind.ROTATE, EpilogueKind.ADD, self._gate
         return [epilogue_template(self._sums.dtype, self._sums.dtype, kind) for kind in kinds]
 
     def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
@@ -78,8 +84,10 @@ class GemmProjections:
             self._gemm.enqueue(queue, inputs, weights, sums)
             queue.submit(epilogue_launch(sums, epilogue))
             return
-        # Logits are far wider than their inputs, so those take the norm's scale instead.
-        scaled = self._sums[: inputs.size].reshape(inputs.shape)
-        no_heads = dataclasses.replace(epilogue, kind=EpilogueKind.ROTATE, out=scaled)
-        queue.submit(epilogue_launch(inputs, no_heads))
-        self._gemm.enqueue(queue, scaled, weights, Array.of(epilogue.out)[:, :features])
+        if epilogue.squares is not None:
+            # Logits are far wider than their inputs, so those take the norm's scale instead.
+            scaled = self._sums[: inputs.size].reshape(inputs.shape)
+            no_heads = dataclasses.replace(epilogue, kind=EpilogueKind.ROTATE, out=scaled)
+            queue.submit(epilogue_launch(inputs, no_heads))
+            inputs = scaled
+        self._gemm.enqueue(queue, inputs, weights, Array.of(epilogue.out)[:, :features])

@@ -2,12 +2,14 @@
 
 import json
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from stepgraph.engine.loading.files import import_transformers
 
 MAX_LAYERS = 4096
+MAX_INTERMEDIATE = 1 << 18
 # transformers refuses odd values in these, though none of them describes a layer.
 _IGNORED = (
     *("dtype", "torch_dtype", "auto_map", "use_cache", "initializer_range", "attention_dropout"),
@@ -63,6 +65,21 @@ def required(config: dict[str, Any], *names: str) -> int:
     if (value := count(config, *names)) is None:
         raise ValueError(f"there is no {names[0]}. Is this a language model's config.json?")
     return value
+
+
+def size(config: dict[str, Any], name: str, limit: int, multiple: int = 1) -> int:
+    if (value := required(config, name)) % multiple or value > limit:
+        kind = f"a multiple of {multiple} " * (multiple > 1)
+        raise ValueError(f"{name} {value} is not supported: it must be {kind}up to {limit:,}")
+    return value
+
+
+def refuse_others(settings: dict[str, Any], supported: Mapping[str, tuple[Any, ...]]) -> None:
+    """A setting may also be null, or left out."""
+    for name, only in supported.items():
+        if settings.get(name) not in (None, *only):
+            remedy = f": only {only[0]!r} is" if only else ""
+            raise ValueError(f"{name} {settings[name]!r:.60} is not supported{remedy}")
 
 
 def flag(config: dict[str, Any], name: str, default: bool = False) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepgraph.engine.loading.architecture import Architecture
-from stepgraph.runtime.arrays.dtypes import HostArray
+from stepgraph.runtime.arrays.dtypes import FLOAT32, HostArray
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -22,6 +22,10 @@ class Part:
     # With a head's size, RoPE's half-split pairs are interleaved. Done to queries and keys alike,
     # that changes no score.
     head_dim: int = 0
+    offset: float = 0  # added to a norm's weight
+
+    def shifted(self, tensor: HostArray) -> HostArray:
+        return tensor.astype(FLOAT32) + self.offset if self.offset else tensor
 
     def window(self, array: Any) -> Any:
         """A view of `array`, with the tensor's elements in the checkpoint's order."""
@@ -47,10 +51,16 @@ def _whole(name: str, *shape: int) -> Layout:
     return Layout(shape, {name: Part(shape)})
 
 
+def norm_layout(model: Architecture, name: str) -> Layout:
+    shape = (model.hidden_size,)
+    return Layout(shape, {name: Part(shape, offset=model.blocks.norm_offset)})
+
+
 def layer_layouts(model: Architecture, index: int) -> dict[str, Layout]:
     """By the fields of `LayerWeights`."""
     hidden, intermediate, dim = model.hidden_size, model.intermediate_size, model.head_dim
     layer, rotated = f"model.layers.{index}", model.query_width + model.kv_width
+    blocks, names = model.blocks, model.names
     attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
     q, k, v = slice(model.query_width), slice(model.query_width, rotated), slice(rotated, None)
 
@@ -71,15 +81,22 @@ def layer_layouts(model: Architecture, index: int) -> dict[str, Layout]:
         "output": _whole(f"{attention}.o_proj.weight", hidden, model.query_width),
         "gate_up": Layout((2 * intermediate, hidden), gate_up),
         "down": _whole(f"{mlp}.down_proj.weight", hidden, intermediate),
-        "attention_norm_weight": _whole(f"{layer}.input_layernorm.weight", hidden),
-        "mlp_norm_weight": _whole(f"{layer}.post_attention_layernorm.weight", hidden),
+        "attention_norm_weight": norm_layout(model, f"{layer}.input_layernorm.weight"),
+        "mlp_norm_weight": norm_layout(model, f"{layer}.{names.mlp_norm}.weight"),
     }
-    if model.qkv_bias:
+    if blocks.qkv_bias:
         layouts["qkv_bias"] = qkv("bias")
-    if model.qk_norm:
+    if blocks.output_bias:
+        layouts["output_bias"] = _whole(f"{attention}.o_proj.bias", hidden)
+    if blocks.sinks:
+        layouts["sinks"] = _whole(f"{attention}.sinks", model.query_heads)
+    if blocks.post_norms:
+        for own, name in zip(("output", "down"), names.post_norms, strict=True):
+            layouts[f"{own}_norm_weight"] = norm_layout(model, f"{layer}.{name}.weight")
+    if blocks.qk_norm:
         norms = {
-            f"{attention}.q_norm.weight": Part((dim,), q, dim),
-            f"{attention}.k_norm.weight": Part((dim,), k, dim),
+            f"{attention}.q_norm.weight": Part((dim,), q, dim, blocks.norm_offset),
+            f"{attention}.k_norm.weight": Part((dim,), k, dim, blocks.norm_offset),
         }
         layouts["qk_norm_weight"] = Layout((rotated,), norms)
     return layouts

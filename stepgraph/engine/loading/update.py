@@ -13,6 +13,7 @@ from stepgraph.engine.loading.layout import (
     HEAD,
     Part,
     layer_layouts,
+    norm_layout,
     spread,
 )
 from stepgraph.engine.loading.weights import ModelWeights
@@ -29,16 +30,22 @@ class Write:
     name: str  # as it was given
     source: Array
     window: Array  # of the model's weights
+    part: Part
 
     def on_host(self) -> HostArray:
         """In the model's type. It waits for the work that makes the source."""
         with np.errstate(over="ignore"):
-            return self.source.numpy().astype(self.window.dtype, copy=False)
+            return self.part.shifted(self.source.numpy()).astype(self.window.dtype, copy=False)
 
     def run(self, stream: Stream) -> None:
         """Waits, so that one tensor's staging memory is held at a time."""
         source, window = self.source, self.window
-        if (source.dtype, source.place, source.size) == (window.dtype, window.place, window.size):
+        alike = (source.dtype, source.place, source.size) == (
+            window.dtype,
+            window.place,
+            window.size,
+        )
+        if alike and not self.part.offset:
             window.copy_from(source.reshape(window.shape), stream=stream)
         else:
             window.copy_from(spread(self.on_host(), window.shape), stream=stream)
@@ -46,17 +53,19 @@ class Write:
 
 
 def _places(weights: ModelWeights) -> dict[str, tuple[Array, Part]]:
-    whole = {
-        EMBEDDING: weights.embedding,
-        HEAD: weights.lm_head,
-        FINAL_NORM: weights.final_norm_weight,
-    }
-    return {name: (array, Part(array.shape)) for name, array in whole.items()} | {
-        name: (getattr(layer, field), part)
-        for index, layer in enumerate(weights.layers)
-        for field, layout in layer_layouts(weights.architecture, index).items()
-        for name, part in layout.parts.items()
-    }
+    tables = {EMBEDDING: weights.embedding, HEAD: weights.lm_head}
+    places = {name: (array, Part(array.shape)) for name, array in tables.items()}
+    norm = norm_layout(weights.architecture, FINAL_NORM).parts[FINAL_NORM]
+    return (
+        places
+        | {FINAL_NORM: (weights.final_norm_weight, norm)}
+        | {
+            name: (getattr(layer, field), part)
+            for index, layer in enumerate(weights.layers)
+            for field, layout in layer_layouts(weights.architecture, index).items()
+            for name, part in layout.parts.items()
+        }
+    )
 
 
 def _pairs(tensors: Any) -> Iterator[tuple[str, Any]]:
@@ -98,7 +107,7 @@ def checked_writes(weights: ModelWeights, tensors: Any) -> list[Write]:
         if full in writes:
             raise ValueError(f"{full} is given twice, as {writes[full].name!r} and {name!r}")
         array, part = places[full]
-        writes[full] = Write(name, _checked_source(name, tensor, part), part.window(array))
+        writes[full] = Write(name, _checked_source(name, tensor, part), part.window(array), part)
     for write in writes.values():
         if not is_finite(write.on_host()):
             raise ValueError(f"{write.name} holds NaN or infinity, as {write.window.dtype}")

@@ -13,6 +13,7 @@ from stepgraph.engine.loading.layout import (
     Layout,
     Shape,
     layer_layouts,
+    norm_layout,
     spread,
 )
 from stepgraph.engine.progress import counting
@@ -33,6 +34,10 @@ class LayerWeights:
     mlp_norm_weight: Array
     qkv_bias: Array | None = None
     qk_norm_weight: Array | None = None  # for every feature of the queries and keys
+    sinks: Array | None = None
+    output_bias: Array | None = None
+    output_norm_weight: Array | None = None
+    down_norm_weight: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class ModelWeights:
     layers: tuple[LayerWeights, ...]
     final_norm_weight: Array
     lm_head: Array
-    frequencies: Array  # of RoPE
+    frequencies: Array  # of each RoPE
 
     @property
     def device(self) -> Device:
@@ -57,6 +62,10 @@ class ModelWeights:
         """Of the matrices that a step reads."""
         matrices = (each for x in self.layers for each in (x.qkv, x.output, x.gate_up, x.down))
         return sum(each.nbytes for each in matrices) + self.lm_head.nbytes
+
+
+def rope_frequencies(model: Architecture, device: Device) -> Array:
+    return asarray(np.array([each.frequencies for each in model.ropes], FLOAT32), device)
 
 
 def load_weights(
@@ -87,11 +96,12 @@ def load_weights(
 
     def fused(layout: Layout) -> HostArray:
         if len(layout.parts) == 1:
-            return read(*layout.parts)
+            ((name, part),) = layout.parts.items()
+            return part.shifted(read(name))
         host = np.empty(layout.shape, stored_as(layout.shape))
         for name, part in layout.parts.items():
             window = part.window(host)
-            window[...] = spread(read(name), window.shape)
+            window[...] = spread(part.shifted(read(name)), window.shape)
         return host
 
     def layer(layouts: dict[str, Layout]) -> LayerWeights:
@@ -110,7 +120,7 @@ def load_weights(
             architecture=model,
             embedding=embedding,
             layers=tuple(map(layer, layers)),
-            final_norm_weight=upload(read(FINAL_NORM)),
+            final_norm_weight=upload(fused(norm_layout(model, FINAL_NORM))),
             lm_head=lm_head,
-            frequencies=upload(np.array(model.frequencies)),
+            frequencies=rope_frequencies(model, device),
         )

@@ -167,6 +167,9 @@ def test_finish_after_a_gemm(device, kind, dtype):
         parts[:], expected = 0, (residual + sums) * vector
     elif kind is EpilogueKind.ROTATE:
         expected = expected_rotation(normed, vector, cos_sin, 100 * HEAD_DIM)
+    elif kind is EpilogueKind.GELU:
+        gate, up = normed[:, ::2], normed[:, 1::2]
+        expected = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
     else:
         expected = normed[:, ::2] / (1 + np.exp(-normed[:, ::2])) * normed[:, 1::2]
     given = {"residual": residual, "vector": vector, "cos_sin": cos_sin, "squares": parts}

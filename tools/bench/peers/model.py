@@ -76,7 +76,9 @@ class Baseline:
         positions, size = problem.lengths - 1, problem.case.page_size
         pages = problem.table[np.arange(len(positions)), positions // size]
         self._slots = data.integers(pages * size + positions % size).long().to(data.q.device)
-        angles = torch.from_numpy(np.multiply.outer(positions, self._model.frequencies))[:, None]
+        angles = torch.from_numpy(np.multiply.outer(positions, self._model.ropes[0].frequencies))[
+            :, None
+        ]
         self._cos_sin = tuple(each.to(data.q) for each in (angles.cos(), angles.sin()))
 
     def _step(self, attend: Call, tokens: Any) -> Any:

@@ -14,7 +14,7 @@ from stepgraph.engine.layers.decoder import Decoder
 from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, allocate_kv_cache
 from stepgraph.engine.layers.limits import MAX_BATCH, Limits
 from stepgraph.engine.loading.architecture import Architecture, read_architecture
-from stepgraph.engine.loading.weights import LayerWeights, ModelWeights
+from stepgraph.engine.loading.weights import LayerWeights, ModelWeights, rope_frequencies
 from stepgraph.engine.text.tokenizer import Text
 from stepgraph.kernels.common.operands import MAX_INT
 from stepgraph.kernels.model.launch import SAMPLING_PARAMS
@@ -81,7 +81,7 @@ def random_weights(model: Architecture, device: Device) -> ModelWeights:
         for _ in model.windows
     )
     embedding = matrix(model.vocab_size, model.hidden_size)
-    frequencies = sg.asarray(np.array(model.frequencies, FLOAT32), device)
+    frequencies = rope_frequencies(model, device)
     return ModelWeights(model, embedding, layers, norm_weight, embedding, frequencies)
 
 
