@@ -28,6 +28,12 @@ def _inverse_root(mean_square: HostArray, epilogue: Any) -> HostArray:
     return np.reciprocal(np.sqrt(mean_square + np.float32(epilogue.epsilon)))
 
 
+def row_scales(epilogue: Any, rows: int) -> HostArray:
+    """Of RMSNorm, as a column."""
+    squares = numpy_at(epilogue.squares, (rows, SQUARE_PARTS), FLOAT32)
+    return _inverse_root(squares.sum(1, keepdims=True) / epilogue.hidden, epilogue)
+
+
 def _rotated(epilogue: Any, values: HostArray) -> HostArray:
     rows, dim = len(values), epilogue.head_dim
     if epilogue.vector:
@@ -53,7 +59,7 @@ def apply_epilogue(dtype: DType, kind: EpilogueKind, epilogue: Any, sums: HostAr
         squares[:, 0], squares[:, 1:] = np.square(residual).sum(1), 0
         return
     if epilogue.squares:
-        sums = sums * _inverse_root(squares.sum(1, keepdims=True) / epilogue.hidden, epilogue)
+        sums = sums * row_scales(epilogue, rows)
     if kind is EpilogueKind.STORE:
         out[:, :features] = sums
     elif kind is EpilogueKind.ROTATE:

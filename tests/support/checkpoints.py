@@ -35,6 +35,23 @@ FAMILIES = {
     "mistral": {"sliding_window": 24, "rms_norm_eps": 0.01},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "qwen3": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e6, "factor": 2.0}},
+}
+# Their kernels are not the others', so they have tests of their own.
+OTHER_FAMILIES = {
+    "qwen3_moe": {
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 96,
+        "mlp_only_layers": [],
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24},
+    "gpt_oss": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "sliding_window": 24,
+        "swiglu_limit": 1.5,
+        "max_position_embeddings": 131072,
+    },
     "gemma3_text": {  # as its published files have them
         "sliding_window": 24,
         "sliding_window_pattern": 2,
@@ -60,38 +77,69 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def _mlp_shapes(family, config, index):
+    hidden, width = config["hidden_size"], config["intermediate_size"]
+    experts = config.get("num_experts") or config.get("num_local_experts")
+
+    def mlp(prefix, width, names=("gate_proj", "up_proj", "down_proj")):
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        return {f"{prefix}.{name}.weight": x for name, x in zip(names, shapes, strict=True)}
+
+    if not experts or index in config.get("mlp_only_layers", ()):
+        return mlp("mlp", width)
+    if family == "gpt_oss":
+        return {
+            "mlp.router.weight": (experts, hidden),
+            "mlp.router.bias": (experts,),
+            "mlp.experts.gate_up_proj": (experts, hidden, 2 * width),
+            "mlp.experts.gate_up_proj_bias": (experts, 2 * width),
+            "mlp.experts.down_proj": (experts, width, hidden),
+            "mlp.experts.down_proj_bias": (experts, hidden),
+        }
+    mixtral = family == "mixtral"
+    block = "block_sparse_moe" if mixtral else "mlp"
+    own = (width, ("w1", "w3", "w2")) if mixtral else (config["moe_intermediate_size"],)
+    shapes = {f"{block}.gate.weight": (experts, hidden)}
+    for expert in range(experts):
+        shapes |= mlp(f"{block}.experts.{expert}", *own)
+    return shapes
+
+
 def tensor_shapes(family, config):
-    hidden, mlp, dim = (config[x] for x in ("hidden_size", "intermediate_size", "head_dim"))
+    hidden, dim = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     layer = {
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),
         "self_attn.o_proj.weight": (hidden, queries),
-        "mlp.gate_proj.weight": (mlp, hidden),
-        "mlp.up_proj.weight": (mlp, hidden),
-        "mlp.down_proj.weight": (hidden, mlp),
     }
+    attention = {}
     for name, width in {"q": queries, "k": keys, "v": keys}.items():
-        layer[f"self_attn.{name}_proj.weight"] = width, hidden
-        if family == "qwen2":
-            layer[f"self_attn.{name}_proj.bias"] = (width,)
-        if family in ("qwen3", "gemma3_text") and name != "v":
-            layer[f"self_attn.{name}_norm.weight"] = (dim,)
+        attention[f"self_attn.{name}_proj.weight"] = width, hidden
+        if family in ("qwen2", "gpt_oss"):
+            attention[f"self_attn.{name}_proj.bias"] = (width,)
+        if family in ("qwen3", "qwen3_moe", "gemma3_text") and name != "v":
+            attention[f"self_attn.{name}_norm.weight"] = (dim,)
     if family == "gemma3_text":
         layer |= {f"{each}_feedforward_layernorm.weight": (hidden,) for each in ("pre", "post")}
+    if family == "gpt_oss":
+        attention["self_attn.o_proj.bias"] = (hidden,)
+        attention["self_attn.sinks"] = (config["num_attention_heads"],)
     table = config["vocab_size"], hidden
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,)}
     if not config.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = table
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        own = layer | _mlp_shapes(family, config, index) | attention
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in own.items()}
     return shapes
 
 
-def save_random(family, folder, shards=1, seed=0):
+def save_random(family, folder, shards=1, seed=0, **changes):
     """Norm weights and biases are far from their defaults, so that leaving one out shows."""
     save = pytest.importorskip("safetensors.numpy").save_file
-    config, rng = SIZES | FAMILIES[family] | {"model_type": family}, np.random.default_rng(seed)
+    config = SIZES | (FAMILIES | OTHER_FAMILIES)[family] | {"model_type": family} | changes
+    rng = np.random.default_rng(seed)
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {
         name: rng.normal("norm" in name, shape[1] ** -0.5 if shape[1:] else 0.3, shape)

@@ -4,10 +4,35 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepgraph.engine.loading.config import MAX_INTERMEDIATE, required, size
+from stepgraph.kernels.grouped.launch import Clamp
+from stepgraph.kernels.grouped.routing import MAX_CHOICES, MAX_EXPERTS
+
 Settings = dict[str, Any]
 
 SILU = {"hidden_act": ("silu", "swish")}
 NO_ATTENTION_BIAS = {"attention_bias": (False,)}
+EXPERT_SETTINGS = "num_local_experts", "num_experts", "num_experts_per_tok"
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    width: int  # of each one's MLP
+    layers: frozenset[int]  # the others have a dense MLP
+    normalised: bool = True  # the router's softmax is over the chosen experts alone
+    biased: bool = False  # both the router and the experts
+    clamp: Clamp | None = None
+
+
+def read_experts(config: Settings, width: str, **others: Any) -> Experts:
+    """`width` is a setting's name."""
+    name = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    count, every = size(config, name, MAX_EXPERTS), range(required(config, "num_hidden_layers"))
+    top_k = size(config, "num_experts_per_tok", min(count, MAX_CHOICES))
+    others.setdefault("layers", frozenset(every))
+    return Experts(count, top_k, size(config, width, MAX_INTERMEDIATE, 8), **others)
 
 
 @dataclass(frozen=True)
@@ -23,6 +48,7 @@ class Blocks:
     post_norms: bool = False  # of attention's and the MLP's results, before they are added
     norm_offset: float = 0  # added to every RMSNorm's stored weight
     embedding_scale: float = 1
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +57,11 @@ class Names:
 
     mlp_norm: str = "post_attention_layernorm"
     post_norms: tuple[str, str] = "post_attention_layernorm", "post_feedforward_layernorm"
+    moe: str = "mlp"
+    router: str = "gate"
+    # An expert's gate, up and down. If None, one tensor holds all the experts, [expert, in, out],
+    # with each gate beside its up feature.
+    expert: tuple[str, str, str] | None = "gate_proj", "up_proj", "down_proj"
 
 
 @dataclass(frozen=True, eq=False)

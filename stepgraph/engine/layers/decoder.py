@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgraph.engine.layers.forward import Activations, recording, row_templates
+from stepgraph.engine.layers.activations import Activations
+from stepgraph.engine.layers.forward import own_templates, recording
 from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, Window
 from stepgraph.engine.layers.limits import MAX_STEPS, Limits, holding
 from stepgraph.engine.layers.projections import (
@@ -63,7 +64,8 @@ class Decoder:
         templates = [
             x for each in (self.gemm, *self.projections.values()) for x in each.templates()
         ]
-        load({*templates, *row_templates(weights), GATHER, SAMPLE, STEER}, weights.device)
+        templates += own_templates(weights, {*self.sizes, *self.token_sizes}, invariant=invariant)
+        load({*templates, GATHER, SAMPLE, STEER}, weights.device)
         own = {"max_tokens": tokens, "batch_invariant": invariant}
         self.attentions: dict[Window, Attention] = self._attentions(Attention, rows, **own)
         self._steps: dict[int, Step] = {}
@@ -81,8 +83,11 @@ class Decoder:
             attentions = self._attentions(DecodeAttention, size) if few else self.attentions
             sampler, buffers = self.sampler, self.activations.first(size)
             lengths = sampler.lengths[:size]
-            with recording(self.weights, buffers, self.projections[size]) as (graph, forward):
-                forward.body(sampler.tokens[:size], lengths, self.kv_cache, attentions)
+            with recording(self.weights, buffers, self.projections[size], lengths) as (
+                graph,
+                forward,
+            ):
+                forward.body(sampler.tokens[:size], self.kv_cache, attentions)
                 forward.head(sampler.logits[:size])
                 forward.queue.submit(sampler.launch(size))
             self._steps[size] = Step(graph, graph.loop(lengths, stop=sampler.ended), attentions)

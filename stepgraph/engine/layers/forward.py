@@ -1,15 +1,19 @@
 """The forward pass, in the parts that decode steps and mixed steps put together."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stepgraph.engine.layers.activations import Activations, narrowed
 from stepgraph.engine.layers.kv_cache import KvCache, Window
 from stepgraph.engine.layers.projections import Projections, gate_kind
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.graphs.capture.graph import Graph, recording_block, scope
-from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue, EpilogueKind
+from stepgraph.kernels.grouped.formats import Matrix
+from stepgraph.kernels.grouped.launch import Product
+from stepgraph.kernels.grouped.routing import ROUTE, Routing
+from stepgraph.kernels.model.epilogue import Epilogue, EpilogueKind
 from stepgraph.kernels.model.launch import (
     embed_launch,
     embed_template,
@@ -18,70 +22,34 @@ from stepgraph.kernels.model.launch import (
     residual_template,
 )
 from stepgraph.runtime.arrays.array import Array, zeros
-from stepgraph.runtime.arrays.dtypes import FLOAT32
+from stepgraph.runtime.arrays.dtypes import INT32
 from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.jit.template import Template
+from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.queue import Queue
 
 Attentions = Mapping[Window, Callable[..., object]]
 
 
-@dataclass(frozen=True)
-class Activations:
-    """Each has a row for every token of a pass."""
-
-    residual: Array
-    normed: Array  # the residual times the next RMSNorm's weight; see epilogue.cuh
-    squares: Array  # partial sums of the residual's squares, for that norm
-    cos_sin: Array  # of RoPE
-    sliding_cos_sin: Array  # of the second RoPE, if there is one
-    qkv: Array
-    attended: Array
-    intermediate: Array
-    sums: Array  # of a projection whose epilogue is a kernel of its own
-
-    @classmethod
-    def allocate(cls, weights: ModelWeights, rows: int) -> "Activations":
-        model, dtype, device = weights.architecture, weights.dtype, weights.device
-        apart = model.blocks.post_norms or model.blocks.output_bias
-        widths = {
-            "residual": (model.hidden_size, FLOAT32),
-            "normed": (model.hidden_size, dtype),
-            "squares": (SQUARE_PARTS, FLOAT32),
-            "cos_sin": (model.head_dim, FLOAT32),
-            "sliding_cos_sin": (model.head_dim * (len(model.ropes) - 1), FLOAT32),
-            "qkv": (model.qkv_width, dtype),
-            "attended": (model.query_width, dtype),
-            "intermediate": (model.intermediate_size, dtype),
-            "sums": (model.hidden_size * apart, FLOAT32),
-        }
-        return cls(
-            **{name: zeros((rows, n or 1), kind, device) for name, (n, kind) in widths.items()}
-        )
-
-    @property
-    def angles(self) -> tuple[Array, Array]:
-        """By the index of a RoPE."""
-        return self.cos_sin, self.sliding_cos_sin
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in vars(self).values())
-
-    def first(self, rows: int) -> "Activations":
-        return Activations(**{name: array[:rows] for name, array in vars(self).items()})
-
-
-def _narrowed(buffer: Array, rows: int, width: int) -> Array:
-    """A dense array in the first of its memory."""
-    return buffer.reshape(-1)[: rows * width].reshape(rows, width)
-
-
-def row_templates(weights: ModelWeights) -> list[Template]:
-    """The kernels that `Forward` launches itself."""
+def own_templates(weights: ModelWeights, sizes: Iterable[int], *, invariant: bool) -> set[Template]:
+    """The kernels that `Forward` launches without `Projections`, in passes of these sizes."""
     blocks, dtype = weights.architecture.blocks, weights.dtype
-    apart = blocks.post_norms or blocks.output_bias
-    return [embed_template(dtype, blocks.embedding_scale != 1), *[residual_template(dtype)] * apart]
+    matrices = [each for each in weights.matrices if isinstance(each, Matrix)]
+    distinct = {(each.values.shape, each.encoding): each for each in matrices}.values()
+    found = {
+        _product(weights, each, size, invariant).template for size in sizes for each in distinct
+    }
+    if matrices or blocks.post_norms or blocks.output_bias:
+        found.add(residual_template(dtype))
+    if blocks.experts:
+        found.add(ROUTE)
+    return found | {embed_template(dtype, blocks.embedding_scale != 1)}
+
+
+def _product(weights: ModelWeights, matrix: Matrix, tokens: int, invariant: bool) -> Product:
+    experts = weights.architecture.blocks.experts
+    top_k = experts.top_k if experts and matrix.experts > 1 else 1
+    return Product(matrix, weights.dtype, tokens, top_k, invariant)
 
 
 @dataclass(frozen=True)
@@ -92,9 +60,11 @@ class Forward:
     buffers: Activations
     projections: Projections
     queue: Queue
+    lengths: Array  # each token's position plus 1, or 0 for padding
+    totals: Array  # of each layer's routing
 
-    def body(self, tokens: Array, lengths: Array, cache: KvCache, attentions: Attentions) -> None:
-        """Up to the last layer's attention. `lengths` is each token's position plus 1."""
+    def body(self, tokens: Array, cache: KvCache, attentions: Attentions) -> None:
+        """Up to the last layer's attention."""
         weights, layers = self.weights, self.weights.layers
         add, scale = (
             self._add_residual(layers[0].attention_norm_weight),
@@ -103,7 +73,7 @@ class Forward:
         for frequencies, cos_sin in zip(weights.frequencies, self.buffers.angles, strict=False):
             start = replace(add, cos_sin=cos_sin)  # a second RoPE repeats the lookup
             self.queue.submit(
-                embed_launch(weights.embedding, tokens, lengths, frequencies, start, scale)
+                embed_launch(weights.embedding, tokens, self.lengths, frequencies, start, scale)
             )
         for index, window in enumerate(weights.architecture.windows):
             with scope(f"layer{index}"):
@@ -148,17 +118,49 @@ class Forward:
         layer, buffers = self.weights.layers[index], self.buffers
         others = {"bias": layer.output_bias, "norm_weight": layer.output_norm_weight}
         self._add("output", layer.output, buffers.attended, layer.mlp_norm_weight, **others)
+        if layer.router is not None:
+            self._experts(index, next_norm_weight)
+            return
         model = self.weights.architecture
-        gated = _narrowed(buffers.intermediate, len(buffers.normed), model.intermediate_size)
+        gated = narrowed(buffers.intermediate, len(buffers.normed), model.intermediate_size)
         self._project(
             "gate_up", layer.gate_up, buffers.normed, self._after_norm(gate_kind(model), gated)
         )
         self._add("down", layer.down, gated, next_norm_weight, norm_weight=layer.down_norm_weight)
 
+    def _experts(self, index: int, next_norm_weight: Array) -> None:
+        model, layer, buffers = self.weights.architecture, self.weights.layers[index], self.buffers
+        experts, slots = model.blocks.experts, buffers.choices.size
+        assert experts is not None
+        router, gate_up, down = map(self._product, (layer.router, layer.gate_up, layer.down))
+        arrays = buffers.choices, buffers.shares, buffers.order, buffers.tiles, self.totals[index]
+        routing = Routing(experts.count, gate_up.shape.rows, *arrays)
+        gated = narrowed(buffers.intermediate, slots, experts.width)
+        sums = narrowed(buffers.sums, slots, model.hidden_size)
+        logits = self._after_norm(EpilogueKind.STORE, buffers.router_logits)
+        self._submit("router", router.launch(buffers.normed, logits, bias=layer.router_bias))
+        self._submit(
+            "route",
+            *routing.launches(buffers.router_logits, self.lengths, normalised=experts.normalised),
+        )
+        first = gate_up.launch(
+            buffers.normed,
+            self._after_norm(gate_kind(model), gated),
+            bias=layer.gate_up_bias,
+            clamp=experts.clamp,
+            routing=routing,
+            follows_routing=True,
+        )
+        self._submit("gate_up", first)
+        store = Epilogue(EpilogueKind.STORE, sums)
+        self._submit("down", down.launch(gated, store, bias=layer.down_bias, routing=routing))
+        add = self._add_residual(next_norm_weight)
+        self._submit("down_add", residual_launch(sums, add, shares=buffers.shares))
+
     def _add(
         self,
         name: str,
-        weights: Array,
+        weights: Array | Matrix,
         inputs: Array,
         next_norm_weight: Array,
         **others: Array | None,
@@ -168,14 +170,27 @@ class Forward:
         if all(each is None for each in others.values()):
             self._project(name, weights, inputs, add)
             return
-        sums = _narrowed(self.buffers.sums, *self.buffers.residual.shape)
+        sums = narrowed(self.buffers.sums, *self.buffers.residual.shape)
         self._project(name, weights, inputs, Epilogue(EpilogueKind.STORE, sums))
-        with scope(f"{name}_add"):
-            self.queue.submit(residual_launch(sums, add, **others))
+        self._submit(f"{name}_add", residual_launch(sums, add, **others))
 
-    def _project(self, name: str, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
+    def _project(
+        self, name: str, weights: Array | Matrix, inputs: Array, epilogue: Epilogue
+    ) -> None:
+        if isinstance(weights, Matrix):
+            self._submit(name, self._product(weights).launch(inputs, epilogue))
+            return
         with scope(name):
             self.projections.enqueue(self.queue, weights, inputs, epilogue)
+
+    def _product(self, matrix: Array | Matrix | None) -> Product:
+        assert isinstance(matrix, Matrix)
+        return _product(self.weights, matrix, len(self.lengths), self.projections.invariant)
+
+    def _submit(self, name: str, *launches: Launch) -> None:
+        with scope(name):
+            for launch in launches:
+                self.queue.submit(launch)
 
     def _after_norm(self, kind: EpilogueKind, out: Array, **others: Any) -> Epilogue:
         """The epilogue of a projection whose input is `buffers.normed`."""
@@ -196,8 +211,9 @@ class Forward:
 
 @contextmanager
 def recording(
-    weights: ModelWeights, buffers: Activations, projections: Projections
+    weights: ModelWeights, buffers: Activations, projections: Projections, lengths: Array
 ) -> Iterator[tuple[Graph, Forward]]:
+    totals = zeros((len(weights.layers), 2), INT32, weights.device)
     block = recording_block(weights.device, chain_layers=True, libraries=False)
     with block as graph, Queue(weights.device, None, NATIVE) as queue:
-        yield graph, Forward(weights, buffers, projections, queue)
+        yield graph, Forward(weights, buffers, projections, queue, lengths, totals)

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepgraph.engine.layers.activations import Activations
 from stepgraph.engine.layers.decoder import Decoder, Tables
-from stepgraph.engine.layers.forward import Activations, recording
+from stepgraph.engine.layers.forward import recording
 from stepgraph.engine.layers.limits import holding
 from stepgraph.engine.layers.projections import Projections
 from stepgraph.engine.layers.sampler import Sampler
@@ -84,8 +85,8 @@ class Prefiller:
         if size not in self._bodies:
             decoder, (tokens, lengths) = self._decoder, self._inputs[:, :size]
             buffers = self._activations.first(size)
-            with recording(decoder.weights, buffers, decoder.gemm) as (graph, forward):
-                forward.body(tokens, lengths, decoder.kv_cache, decoder.attentions)
+            with recording(decoder.weights, buffers, decoder.gemm, lengths) as (graph, forward):
+                forward.body(tokens, decoder.kv_cache, decoder.attentions)
             self._bodies[size] = graph
         return self._bodies[size]
 
@@ -110,7 +111,8 @@ class Prefiller:
         self, sampler: Sampler, buffers: Activations, projections: Projections
     ) -> Graph:
         rows = len(buffers.residual)
-        with recording(self._decoder.weights, buffers, projections) as (graph, forward):
+        lengths = sampler.lengths[:rows]
+        with recording(self._decoder.weights, buffers, projections, lengths) as (graph, forward):
             forward.gather(self._activations, sampler.sources)
             forward.head(sampler.logits[:rows])
             forward.queue.submit(sampler.launch(rows))

@@ -1,6 +1,7 @@
 """The two ways to multiply by a layer's weights and apply an epilogue: GEMV and GEMM."""
 
 import dataclasses
+import itertools
 from typing import Protocol
 
 from stepgraph.engine.loading.architecture import Architecture
@@ -16,6 +17,8 @@ from stepgraph.runtime.queue import Queue
 
 
 class Projections(Protocol):
+    invariant: bool  # a row's bits depend on no other, nor on how many there are
+
     def templates(self) -> list[Template]:
         """Its kernels, so that they can compile side by side."""
 
@@ -35,25 +38,37 @@ def gate_kind(model: Architecture) -> EpilogueKind:
 class GemvProjections:
     """For a few rows, with the epilogue fused. `lengths` tells which are live."""
 
+    invariant = False
+
     def __init__(self, weights: ModelWeights, lengths: Array) -> None:
         self._weights, self._lengths = weights, lengths
         self._sums = empty((len(lengths), weights.architecture.qkv_width), FLOAT32, weights.device)
         # DRAM idles around attention, so the GEMV on either side of it prefetches for the next.
-        self._following = {each.qkv.pointer: each.output for each in weights.layers}
-        self._following |= {each.output.pointer: each.gate_up for each in weights.layers}
+        self._following = {
+            first.pointer: second
+            for each in weights.layers
+            for first, second in itertools.pairwise((each.qkv, each.output, each.gate_up))
+            if isinstance(first, Array) and isinstance(second, Array)
+        }
 
     def templates(self) -> list[Template]:
         model, dtype, rows = self._weights.architecture, self._weights.dtype, len(self._lengths)
         properties = self._weights.device.properties
-        qk_norm, post_norms = model.blocks.qk_norm, model.blocks.post_norms
-        gemvs = (
-            (model.qkv_width, EpilogueKind.STORE if qk_norm else EpilogueKind.ROTATE),
-            (model.hidden_size, EpilogueKind.STORE if post_norms else EpilogueKind.ADD),
-            (2 * model.intermediate_size, gate_kind(model)),
-            (model.vocab_size, EpilogueKind.STORE),
-        )
+        blocks, store, add = model.blocks, EpilogueKind.STORE, EpilogueKind.ADD
+        kinds = {
+            "qkv": store if blocks.qk_norm else EpilogueKind.ROTATE,
+            "output": store if blocks.post_norms or blocks.output_bias else add,
+            "gate_up": gate_kind(model),
+            "down": store if blocks.post_norms else add,
+            "vocabulary": store,
+        }
+        named = [
+            *(x for each in self._weights.layers for x in each.matrices.items()),
+            ("vocabulary", self._weights.lm_head),
+        ]
+        gemvs = {(len(each), kinds[name]) for name, each in named if isinstance(each, Array)}
         fused = [gemv_template(dtype, x, choose_tiling(rows, n, x, properties)) for n, x in gemvs]
-        return fused + [epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE)] * qk_norm
+        return fused + [epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE)] * blocks.qk_norm
 
     def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
         fused = epilogue.head_norm_weights is None  # QK norm needs whole heads
@@ -69,7 +84,7 @@ class GemmProjections:
 
     def __init__(self, weights: ModelWeights, tokens: int, *, invariant: bool) -> None:
         self._gemm = Gemm(weights.device, invariant=invariant)
-        self._gate = gate_kind(weights.architecture)
+        self.invariant, self._gate = invariant, gate_kind(weights.architecture)
         size = tokens * widest_projection(weights.architecture)
         self._sums = empty(size, weights.dtype, weights.device)
 

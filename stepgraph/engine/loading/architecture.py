@@ -44,7 +44,7 @@ _SETTINGS = (  # which transformers takes only if they are not null
 @dataclass(frozen=True)
 class Architecture:
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # of the dense MLPs, or 0 if there is none
     vocab_size: int
     query_heads: int
     kv_heads: int
@@ -130,19 +130,21 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     head_dim = size(config, "head_dim", MAX_HEAD_DIM, 8)
     ropes = _ropes(config, family, head_dim)
     trained = count(config, "max_position_embeddings") or MAX_POSITIONS
+    windows, blocks = _windows(config), family.blocks(config)
+    dense = blocks.experts is None or len(blocks.experts.layers) < len(windows)
     return Architecture(
         hidden_size=hidden_size,
-        intermediate_size=size(config, "intermediate_size", MAX_INTERMEDIATE, 8),
+        intermediate_size=size(config, "intermediate_size", MAX_INTERMEDIATE, 8) if dense else 0,
         vocab_size=size(config, "vocab_size", MAX_VOCABULARY),
         query_heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        windows=_windows(config),
+        windows=windows,
         ropes=ropes,
         epsilon=positive(config, "rms_norm_eps", 1e-6),
         max_positions=min(max(trained, ropes[0].positions), MAX_POSITIONS),
         tied=bool(config.get("tie_word_embeddings")),
-        blocks=family.blocks(config),
+        blocks=blocks,
         names=family.names,
     )
 

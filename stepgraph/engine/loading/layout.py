@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stepgraph.engine.families.family import Experts
 from stepgraph.engine.loading.architecture import Architecture
 from stepgraph.runtime.arrays.dtypes import FLOAT32, HostArray
 
@@ -18,18 +19,21 @@ class Part:
     """One tensor's place in an array of NumPy's or of ours."""
 
     shape: Shape  # in the checkpoint
-    rows: slice = field(default_factory=lambda: slice(None))
+    rows: slice | tuple[int, slice] = field(default_factory=lambda: slice(None))
     # With a head's size, RoPE's half-split pairs are interleaved. Done to queries and keys alike,
     # that changes no score.
     head_dim: int = 0
     offset: float = 0  # added to a norm's weight
+    transposed: bool = False  # in its last two axes, of three
 
     def shifted(self, tensor: HostArray) -> HostArray:
         return tensor.astype(FLOAT32) + self.offset if self.offset else tensor
 
     def window(self, array: Any) -> Any:
         """A view of `array`, with the tensor's elements in the checkpoint's order."""
-        rows, rest = array[self.rows], self.shape[1:]
+        if self.transposed:
+            return array.transpose(0, 2, 1)
+        rows, rest = array[self.rows], self.shape[1:][-1:]
         if not self.head_dim:
             return rows
         pairs = rows.reshape(-1, self.head_dim // 2, 2, *rest)
@@ -45,6 +49,8 @@ def spread(tensor: HostArray, window: Shape) -> HostArray:
 class Layout:
     shape: Shape
     parts: dict[str, Part]  # by the tensors' names
+    # The same as transformers holds it in memory, and may save it, if that differs.
+    renamed: dict[str, Part] = field(default_factory=dict)
 
 
 def _whole(name: str, *shape: int) -> Layout:
@@ -56,12 +62,61 @@ def norm_layout(model: Architecture, name: str) -> Layout:
     return Layout(shape, {name: Part(shape, offset=model.blocks.norm_offset)})
 
 
+def _mlp_layouts(model: Architecture, mlp: str) -> dict[str, Layout]:
+    hidden, width = model.hidden_size, model.intermediate_size
+    gate_up = {
+        f"{mlp}.{name}_proj.weight": Part((width, hidden), slice(start, None, 2))
+        for start, name in enumerate(("gate", "up"))
+    }
+    return {
+        "gate_up": Layout((2 * width, hidden), gate_up),
+        "down": _whole(f"{mlp}.down_proj.weight", hidden, width),
+    }
+
+
+def _expert_layouts(model: Architecture, experts: Experts, layer: str) -> dict[str, Layout]:
+    count, width, hidden, names = experts.count, experts.width, model.hidden_size, model.names
+    moe, held = f"{layer}.{names.moe}", f"{layer}.mlp"
+
+    def stacked(name: str, features: int, depth: int, *own: int) -> Layout:
+        """`own` are its indices in `names.expert`, whose features it takes in turn."""
+        shape, whole = (count, features, depth), f"{held}.experts.{name}_proj"
+        if names.expert is None:
+            return Layout(shape, {whole: Part((count, depth, features), transposed=True)})
+        parts = {
+            f"{moe}.experts.{expert}.{names.expert[index]}.weight": Part(
+                (features // len(own), depth), (expert, slice(start, None, len(own)))
+            )
+            for expert in range(count)
+            for start, index in enumerate(own)
+        }
+        return Layout(shape, parts, {whole: Part(shape, head_dim=features if own[1:] else 0)})
+
+    router = Part((count, hidden))
+    layouts = {
+        "router": Layout(
+            router.shape, *({f"{x}.{names.router}.weight": router} for x in (moe, held))
+        ),
+        "gate_up": stacked("gate_up", 2 * width, hidden, 0, 1),
+        "down": stacked("down", hidden, width, 2),
+    }
+    if experts.biased:
+        layouts["router_bias"] = _whole(f"{moe}.{names.router}.bias", count)
+        layouts["gate_up_bias"] = _whole(f"{moe}.experts.gate_up_proj_bias", count, 2 * width)
+        layouts["down_bias"] = _whole(f"{moe}.experts.down_proj_bias", count, hidden)
+    return layouts
+
+
+def is_matrix(field_name: str) -> bool:
+    return field_name in ("qkv", "output", "router", "gate_up", "down")
+
+
 def layer_layouts(model: Architecture, index: int) -> dict[str, Layout]:
     """By the fields of `LayerWeights`."""
-    hidden, intermediate, dim = model.hidden_size, model.intermediate_size, model.head_dim
+    hidden, dim = model.hidden_size, model.head_dim
     layer, rotated = f"model.layers.{index}", model.query_width + model.kv_width
     blocks, names = model.blocks, model.names
-    attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+    attention = f"{layer}.self_attn"
     q, k, v = slice(model.query_width), slice(model.query_width, rotated), slice(rotated, None)
 
     def qkv(kind: str, *rest: int) -> Layout:
@@ -72,18 +127,16 @@ def layer_layouts(model: Architecture, index: int) -> dict[str, Layout]:
         }
         return Layout((model.qkv_width, *rest), parts)
 
-    gate_up = {
-        f"{mlp}.{name}_proj.weight": Part((intermediate, hidden), slice(start, None, 2))
-        for start, name in enumerate(("gate", "up"))
-    }
     layouts = {
         "qkv": qkv("weight", hidden),
         "output": _whole(f"{attention}.o_proj.weight", hidden, model.query_width),
-        "gate_up": Layout((2 * intermediate, hidden), gate_up),
-        "down": _whole(f"{mlp}.down_proj.weight", hidden, intermediate),
         "attention_norm_weight": norm_layout(model, f"{layer}.input_layernorm.weight"),
         "mlp_norm_weight": norm_layout(model, f"{layer}.{names.mlp_norm}.weight"),
     }
+    if blocks.experts and index in blocks.experts.layers:
+        layouts |= _expert_layouts(model, blocks.experts, layer)
+    else:
+        layouts |= _mlp_layouts(model, f"{layer}.mlp")
     if blocks.qkv_bias:
         layouts["qkv_bias"] = qkv("bias")
     if blocks.output_bias:

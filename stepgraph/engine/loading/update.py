@@ -17,6 +17,7 @@ from stepgraph.engine.loading.layout import (
     spread,
 )
 from stepgraph.engine.loading.weights import ModelWeights
+from stepgraph.kernels.grouped.formats import Matrix
 from stepgraph.runtime.arrays.array import Array
 from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, HostArray
 from stepgraph.runtime.arrays.views import view
@@ -52,7 +53,7 @@ class Write:
         stream.synchronize()
 
 
-def _places(weights: ModelWeights) -> dict[str, tuple[Array, Part]]:
+def _places(weights: ModelWeights) -> dict[str, tuple[Array | Matrix, Part]]:
     tables = {EMBEDDING: weights.embedding, HEAD: weights.lm_head}
     places = {name: (array, Part(array.shape)) for name, array in tables.items()}
     norm = norm_layout(weights.architecture, FINAL_NORM).parts[FINAL_NORM]
@@ -63,7 +64,7 @@ def _places(weights: ModelWeights) -> dict[str, tuple[Array, Part]]:
             name: (getattr(layer, field), part)
             for index, layer in enumerate(weights.layers)
             for field, layout in layer_layouts(weights.architecture, index).items()
-            for name, part in layout.parts.items()
+            for name, part in (layout.parts | layout.renamed).items()
         }
     )
 
@@ -106,7 +107,8 @@ def checked_writes(weights: ModelWeights, tensors: Any) -> list[Write]:
             )
         if full in writes:
             raise ValueError(f"{full} is given twice, as {writes[full].name!r} and {name!r}")
-        array, part = places[full]
+        held, part = places[full]
+        array = held.values if isinstance(held, Matrix) else held
         writes[full] = Write(name, _checked_source(name, tensor, part), part.window(array), part)
     for write in writes.values():
         if not is_finite(write.on_host()):

@@ -1,6 +1,7 @@
 """A model's weights on the device, and how they are read from a checkpoint."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from stepgraph.engine.loading.layout import (
     FINAL_NORM,
     HEAD,
     Layout,
-    Shape,
+    is_matrix,
     layer_layouts,
     norm_layout,
     spread,
 )
 from stepgraph.engine.progress import counting
+from stepgraph.kernels.grouped.formats import Matrix
 from stepgraph.runtime.arrays.array import Array, asarray
 from stepgraph.runtime.arrays.dtypes import FLOAT32, UINT8, DType, HostArray
 from stepgraph.runtime.cuda.device import Device
@@ -24,12 +26,15 @@ from stepgraph.runtime.cuda.device import Device
 
 @dataclass(frozen=True)
 class LayerWeights:
-    """Matrices are [out_features, in_features]. Vectors are float32."""
+    """Matrices are [out_features, in_features]. Vectors and biases are float32.
+
+    A `Matrix` is for the grouped GEMM, and an `Array` for the GEMV and cuBLASLt.
+    """
 
     qkv: Array
     output: Array
-    gate_up: Array
-    down: Array
+    gate_up: Array | Matrix
+    down: Array | Matrix
     attention_norm_weight: Array
     mlp_norm_weight: Array
     qkv_bias: Array | None = None
@@ -38,6 +43,19 @@ class LayerWeights:
     output_bias: Array | None = None
     output_norm_weight: Array | None = None
     down_norm_weight: Array | None = None
+    router: Matrix | None = None
+    router_bias: Array | None = None
+    gate_up_bias: Array | None = None
+    down_bias: Array | None = None
+
+    @property
+    def matrices(self) -> dict[str, Array | Matrix]:
+        return {name: x for name, x in vars(self).items() if is_matrix(name) and x is not None}
+
+
+def held_as(field: str, array: Array) -> Array | Matrix:
+    """For that field of `LayerWeights`."""
+    return Matrix(array) if field == "router" or array.ndim == 3 else array
 
 
 @dataclass(frozen=True)
@@ -58,10 +76,21 @@ class ModelWeights:
         return self.embedding.dtype
 
     @property
+    def matrices(self) -> list[Array | Matrix]:
+        """All that a step may multiply by."""
+        return [*(each for layer in self.layers for each in layer.matrices.values()), self.lm_head]
+
+    @property
+    def matrix_bytes(self) -> int:
+        return sum(each.nbytes for each in self.matrices)
+
+    @property
     def step_bytes(self) -> int:
-        """Of the matrices that a step reads."""
-        matrices = (each for x in self.layers for each in (x.qkv, x.output, x.gate_up, x.down))
-        return sum(each.nbytes for each in matrices) + self.lm_head.nbytes
+        """Of the matrices that a step of one row reads."""
+        if (experts := self.architecture.blocks.experts) is None:
+            return self.matrix_bytes
+        routed = sum(x.nbytes for x in self.matrices if isinstance(x, Matrix) and x.experts > 1)
+        return self.matrix_bytes - routed // experts.count * (experts.count - experts.top_k)
 
 
 def rope_frequencies(model: Architecture, device: Device) -> Array:
@@ -72,7 +101,15 @@ def load_weights(
     model: Architecture, checkpoint: Checkpoint, dtype: DType, device: Device, progress: bool
 ) -> ModelWeights:
     """The host holds one matrix at a time, or the embedding and the LM head."""
-    layers = [layer_layouts(model, index) for index in range(len(model.windows))]
+
+    def as_saved(layout: Layout) -> Layout:
+        renamed = any(name in checkpoint for name in layout.renamed)
+        return Layout(layout.shape, layout.renamed) if renamed else layout
+
+    layers = [
+        {field: as_saved(each) for field, each in layer_layouts(model, index).items()}
+        for index in range(len(model.windows))
+    ]
     parts = (each for layer in layers for x in layer.values() for each in x.parts.items())
     # A tied pair may be stored under either name. Where both are stored, both count.
     table_names = [name for name in (EMBEDDING, HEAD) if name in checkpoint or not model.tied]
@@ -88,24 +125,22 @@ def load_weights(
         advance()
         return tensor
 
-    def stored_as(shape: Shape) -> DType:
-        return dtype if len(shape) > 1 else FLOAT32
+    def upload(host: HostArray, stored: DType = dtype) -> Array:
+        return asarray(np.ascontiguousarray(host, stored), device)
 
-    def upload(host: HostArray) -> Array:
-        return asarray(np.ascontiguousarray(host, stored_as(host.shape)), device)
-
-    def fused(layout: Layout) -> HostArray:
-        if len(layout.parts) == 1:
-            ((name, part),) = layout.parts.items()
-            return part.shifted(read(name))
-        host = np.empty(layout.shape, stored_as(layout.shape))
+    def fused(layout: Layout, stored: DType) -> Array:
+        host = np.empty(layout.shape, stored)
         for name, part in layout.parts.items():
             window = part.window(host)
             window[...] = spread(part.shifted(read(name)), window.shape)
-        return host
+        return upload(host, stored)
 
     def layer(layouts: dict[str, Layout]) -> LayerWeights:
-        return LayerWeights(**{field: upload(fused(each)) for field, each in layouts.items()})
+        fields: dict[str, Any] = {
+            field: held_as(field, fused(each, dtype if is_matrix(field) else FLOAT32))
+            for field, each in layouts.items()
+        }
+        return LayerWeights(**fields)
 
     def embedding_and_lm_head() -> tuple[Array, Array]:
         first, *others = map(read, table_names)
@@ -120,7 +155,7 @@ def load_weights(
             architecture=model,
             embedding=embedding,
             layers=tuple(map(layer, layers)),
-            final_norm_weight=upload(fused(norm_layout(model, FINAL_NORM))),
+            final_norm_weight=fused(norm_layout(model, FINAL_NORM), FLOAT32),
             lm_head=lm_head,
             frequencies=rope_frequencies(model, device),
         )

@@ -1,0 +1,1 @@
+"""Products with experts and with small weights, and the routing of tokens to experts."""

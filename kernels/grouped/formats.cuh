@@ -1,0 +1,123 @@
+// How weights are stored, and how a lane widens 8 adjacent ones in its registers.
+//
+// A feature's weights lie in order, as checkpoints have them, with the first of two 4-bit numbers
+// in a byte's low half. bfloat16 holds every small number exactly, so scales are left to multiply
+// the float32 sums. They lie as [group of the depth][feature].
+#pragma once
+
+#include "../common/numeric.cuh"
+
+namespace stepgraph {
+
+// The activations' type; E4M3; E2M1 with E8M0 scales; or unsigned integers with a zero point.
+enum WeightFormat { kPlain, kFp8, kMxfp4, kInt4 };
+
+template <class T>
+struct Eight;
+
+template <>
+struct alignas(16) Eight<Bfloat16> {
+  unsigned pairs[4];
+  float operator[](int i) const {
+    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+  }
+};
+
+template <>
+struct alignas(16) Eight<float> {
+  float values[8];
+  float operator[](int i) const { return values[i]; }
+};
+
+// On both halves. It keeps subnormal numbers.
+inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// Multiplies both halves by 2^kExponent.
+template <int kExponent>
+unsigned raised(unsigned pair) {
+  return fma_pairs(pair, ((127 + kExponent) << 7) * 0x10001u, 0x80008000);
+}
+
+// The halves of a word's i-th byte, at bits 0 and 16.
+inline unsigned nibbles(unsigned word, int i) {
+  return __byte_perm(word, word >> 4, 0x400 + 0x101 * i) & 0x000f000f;
+}
+
+template <int kFormat, class Element>
+struct Weights;
+
+template <class Element>
+struct Weights<kPlain, Element> {
+  static constexpr int kBits = 8 * sizeof(Element), kScaleBytes = 0;
+  using Wide = Eight<Element>;
+
+  explicit Weights(const char*) {}
+  float scale() const { return 1; }
+  Wide widen(const char* source) const { return *reinterpret_cast<const Wide*>(source); }
+};
+
+// Moved into bfloat16's fields, the bits read 2^120 too small. None is NaN.
+template <class Element>
+struct Weights<kFp8, Element> {
+  static constexpr int kBits = 8, kScaleBytes = 4;
+  using Wide = Eight<Bfloat16>;
+  float factor;
+
+  explicit Weights(const char* scale) : factor(*reinterpret_cast<const float*>(scale)) {}
+  float scale() const { return factor; }
+  Wide widen(const char* source) const {
+    const uint2 words = *reinterpret_cast<const uint2*>(source);
+    Wide wide;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned high = __byte_perm(i < 2 ? words.x : words.y, 0, i % 2 ? 0x3424 : 0x1404);
+      wide.pairs[i] = raised<120>((high & 0x80008000) | (high >> 4 & 0x07f007f0));
+    }
+    return wide;
+  }
+};
+
+// One product puts a nibble both at the sign and at the exponent's end, 2^126 too small.
+template <class Element>
+struct Weights<kMxfp4, Element> {
+  static constexpr int kBits = 4, kScaleBytes = 1;
+  using Wide = Eight<Bfloat16>;
+  unsigned exponent;
+
+  explicit Weights(const char* scale) : exponent(*reinterpret_cast<const unsigned char*>(scale)) {}
+  float scale() const { return __uint_as_float(exponent << 23); }
+  Wide widen(const char* source) const {
+    const unsigned word = *reinterpret_cast<const unsigned*>(source);
+    Wide wide;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wide.pairs[i] = raised<126>(nibbles(word, i) * 0x1040 & 0x81c081c0);
+    return wide;
+  }
+};
+
+// A scale is a float32 whose last 4 bits are the zero point. Beside 128, a nibble counts in ones.
+template <class Element>
+struct Weights<kInt4, Element> {
+  static constexpr int kBits = 4, kScaleBytes = 4;
+  using Wide = Eight<Bfloat16>;
+  unsigned bits;
+
+  explicit Weights(const char* scale) : bits(*reinterpret_cast<const unsigned*>(scale)) {}
+  float scale() const { return __uint_as_float(bits & ~15u); }
+  Wide widen(const char* source) const {
+    const unsigned word = *reinterpret_cast<const unsigned*>(source);
+    const unsigned minus_zero_point = (0xc300 | (bits & 15)) * 0x10001u;
+    Wide wide;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      wide.pairs[i] = fma_pairs(nibbles(word, i) | 0x43004300, 0x3f803f80, minus_zero_point);
+    }
+    return wide;
+  }
+};
+
+}  // namespace stepgraph
