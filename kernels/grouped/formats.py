@@ -46,6 +46,12 @@ class Encoding:
         scales = *experts, ceil_div(depth, self.group), round_up(features, _SCALE_ALIGNMENT)
         return (*experts, features, depth * self.bits(FLOAT32) // 8), scales
 
+    @staticmethod
+    def arranged(scales: HostArray) -> HostArray:
+        """From [..., feature, group] to the kernel's order."""
+        padding = [(0, 0)] * (scales.ndim - 1) + [(0, -scales.shape[-2] % _SCALE_ALIGNMENT)]
+        return np.pad(scales.swapaxes(-1, -2), padding)
+
     def widened(self, values: HostArray, scales: HostArray) -> HostArray:
         """One expert's bytes and scales as float32 [features, depth]."""
         numbers = _NUMBERS[self.format].take(values, axis=0).reshape(len(values), -1)

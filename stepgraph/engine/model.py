@@ -63,6 +63,7 @@ class Model:
         revision: str | None = None,
         kv_dtype: Any = None,
         batch_invariant: bool = False,
+        quantize: str | None = None,
     ) -> Self:
         """Reads a folder, or downloads a Hugging Face name, then compiles and records the steps.
 
@@ -70,6 +71,7 @@ class Model:
         with its reply. The KV cache holds `cache_tokens`, by default `max_batch * max_length`.
         `revision` is a name's branch, tag or commit. `kv_dtype` may be "float8_e4m3fn". With
         `batch_invariant`, a request's results depend only on its prompt, settings and seed.
+        `quantize="fp8"` rounds the layers' matrices to FP8 as they load.
         """
         max_batch = checked_integer(plain(max_batch), "max_batch", 1, MAX_BATCH)
         invariant = checked_flag(plain(batch_invariant), "batch_invariant")
@@ -82,6 +84,7 @@ class Model:
             max_length=max_length,
             revision=revision,
             kv_dtype=kv_dtype,
+            quantize=quantize,
         )
         return cls._from_loader(loader, max_batch, cache_tokens, invariant, progress=False)
 

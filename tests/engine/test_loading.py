@@ -33,7 +33,7 @@ def reply(folder, **keywords):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
         ({"attention_bias": True}, "attention_bias True is not supported"),
         ({"mlp_bias": True}, "mlp_bias True is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config .*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config: .*hqq"),
         (
             {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}},
             "rope_scaling of type 'longrope' is not supported",

@@ -161,6 +161,9 @@ def generate(
     kv_dtype: Annotated[
         str | None, Option(help="float8_e4m3fn halves the KV cache. Default: --dtype.")
     ] = None,
+    quantize: Annotated[
+        str | None, Option(help="fp8 rounds the layers' matrices to 8 bits as they load.")
+    ] = None,
     batch_invariant: Annotated[
         bool, Option("--batch-invariant", help="Make each reply the same in any batch.")
     ] = False,
@@ -169,7 +172,7 @@ def generate(
     ] = None,
     device: DeviceOption = None,
 ) -> None:
-    """Generate text with a Llama, Mistral, Qwen2 or Qwen3 model."""
+    """Generate text with a Llama, Mistral, Mixtral, Qwen, Gemma 3 or gpt-oss model."""
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     options |= {"max_tokens": max_tokens, "seed": seed, "stop": stop or []}
     optional = {
@@ -197,6 +200,7 @@ def generate(
             max_length=max_length,
             revision=revision,
             kv_dtype=kv_dtype,
+            quantize=quantize,
         )
 
     if source and target and not prompt:

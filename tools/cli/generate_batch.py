@@ -72,6 +72,8 @@ def _settings_digest(flags: Flags, loader: Loader) -> str:
     # Only where they are set, so that a file written without them keeps its digest.
     if loader.kv_dtype != loader.dtype:
         settings["kv_dtype"] = loader.kv_dtype.name
+    if loader.quantize:
+        settings["quantize"] = loader.quantize
     if flags.batch_invariant:
         settings["batch_invariant"] = True
     return hashlib.sha256(_canonical(settings)).hexdigest()

@@ -36,7 +36,8 @@ class Activations:
         count, top_k, width = (
             (experts.count, experts.top_k, experts.width) if experts else (0, 0, 0)
         )
-        terms = max(top_k, blocks.post_norms or blocks.output_bias)
+        terms = max(top_k, blocks.post_norms or blocks.output_bias or weights.has_small)
+        heads = model.qkv_width if weights.has_small and blocks.qk_norm else 0
         widths = {
             "residual": (model.hidden_size, FLOAT32),
             "normed": (model.hidden_size, dtype),
@@ -46,7 +47,7 @@ class Activations:
             "qkv": (model.qkv_width, dtype),
             "attended": (model.query_width, dtype),
             "intermediate": (max(model.intermediate_size, top_k * width), dtype),
-            "sums": (terms * model.hidden_size, FLOAT32),
+            "sums": (max(terms * model.hidden_size, heads), FLOAT32),
             "router_logits": (round_up(count, 2), FLOAT32),
             "choices": (top_k, INT32),
             "shares": (top_k, FLOAT32),

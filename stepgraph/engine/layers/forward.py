@@ -17,12 +17,14 @@ from stepgraph.kernels.model.epilogue import Epilogue, EpilogueKind
 from stepgraph.kernels.model.launch import (
     embed_launch,
     embed_template,
+    epilogue_launch,
+    epilogue_template,
     gather_launch,
     residual_launch,
     residual_template,
 )
 from stepgraph.runtime.arrays.array import Array, zeros
-from stepgraph.runtime.arrays.dtypes import INT32
+from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32
 from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.jit.template import Template
 from stepgraph.runtime.launch import Launch
@@ -41,6 +43,8 @@ def own_templates(weights: ModelWeights, sizes: Iterable[int], *, invariant: boo
     }
     if matrices or blocks.post_norms or blocks.output_bias:
         found.add(residual_template(dtype))
+    if weights.has_small and blocks.qk_norm:
+        found.add(epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE))
     if blocks.experts:
         found.add(ROUTE)
     return found | {embed_template(dtype, blocks.embedding_scale != 1)}
@@ -167,21 +171,32 @@ class Forward:
     ) -> None:
         """A projection onto the residual. `others` are arguments of residual.cu."""
         add = self._add_residual(next_norm_weight)
-        if all(each is None for each in others.values()):
+        if all(each is None for each in others.values()) and self._can_add(weights):
             self._project(name, weights, inputs, add)
             return
         sums = narrowed(self.buffers.sums, *self.buffers.residual.shape)
         self._project(name, weights, inputs, Epilogue(EpilogueKind.STORE, sums))
         self._submit(f"{name}_add", residual_launch(sums, add, **others))
 
+    def _can_add(self, weights: Array | Matrix) -> bool:
+        """The grouped GEMM may use parts of `squares` that a dense projection would not replace."""
+        if isinstance(weights, Array):
+            return True
+        adding = (each for layer in self.weights.layers for each in (layer.output, layer.down))
+        return self._product(weights).can_add and all(isinstance(each, Matrix) for each in adding)
+
     def _project(
         self, name: str, weights: Array | Matrix, inputs: Array, epilogue: Epilogue
     ) -> None:
-        if isinstance(weights, Matrix):
+        if isinstance(weights, Array):
+            with scope(name):
+                self.projections.enqueue(self.queue, weights, inputs, epilogue)
+        elif epilogue.head_norm_weights is None:
             self._submit(name, self._product(weights).launch(inputs, epilogue))
-            return
-        with scope(name):
-            self.projections.enqueue(self.queue, weights, inputs, epilogue)
+        else:  # QK norm needs whole heads
+            sums = narrowed(self.buffers.sums, len(inputs), weights.features)
+            product = self._product(weights).launch(inputs, Epilogue(EpilogueKind.STORE, sums))
+            self._submit(name, product, epilogue_launch(sums, epilogue))
 
     def _product(self, matrix: Array | Matrix | None) -> Product:
         assert isinstance(matrix, Matrix)

@@ -16,8 +16,11 @@ from stepgraph.engine.loading.config import (
     required,
     size,
 )
+from stepgraph.engine.loading.quantization import read_scheme
 from stepgraph.engine.loading.rope import Rope, read_rope
+from stepgraph.engine.loading.schemes import Scheme
 from stepgraph.kernels.attention.geometry import MAX_HEADS
+from stepgraph.kernels.grouped.formats import STEP
 from stepgraph.kernels.model.launch import MAX_HEAD_DIM, MAX_HIDDEN, MAX_VOCABULARY
 from stepgraph.runtime.files import naming, read_object
 
@@ -25,7 +28,6 @@ MAX_POSITIONS = 1 << 24  # which float32 holds exactly, for RoPE
 _HEADS = "forcausallm", "model", "textmodel"
 _CLASSES = [family.stem.lower() + head for family in FAMILIES.values() for head in _HEADS]
 _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
-    "quantization_config": (),
     "partial_rotary_factor": (1,),
     "is_causal": (True,),
     "per_layer_config": (),
@@ -56,6 +58,7 @@ class Architecture:
     tied: bool  # the LM head is the embedding
     blocks: Blocks
     names: Names
+    scheme: Scheme | None  # of the checkpoint's small weights
 
     @property
     def query_width(self) -> int:
@@ -146,7 +149,23 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
         tied=bool(config.get("tie_word_embeddings")),
         blocks=blocks,
         names=family.names,
+        scheme=read_scheme(config.get("quantization_config"), stacked=family.names.expert is None),
     )
+
+
+def check_quantizable(model: Architecture) -> None:
+    depths = {
+        "hidden_size": model.hidden_size,
+        "intermediate_size": model.intermediate_size,
+        "num_attention_heads * head_dim": model.query_width,
+        "the experts' intermediate_size": model.blocks.experts.width if model.blocks.experts else 0,
+    }
+    for name, depth in depths.items():
+        if depth % STEP:
+            raise ValueError(
+                f"{name} {depth} is not supported with quantised weights: it must be a "
+                f"multiple of {STEP}"
+            )
 
 
 def _for_transformers(settings: dict[str, Any], family: Family) -> dict[str, Any]:
@@ -174,4 +193,9 @@ def read_model(path: Path) -> tuple[Any, Architecture]:
         config = parse_config(_for_transformers(settings, family))
         config.hidden_size = count(settings, "hidden_size") or config.hidden_size
         config.standardize_rope_params()  # as its models do again, once every setting is known
-        return config, read_architecture(config.to_dict())
+        model = read_architecture(
+            config.to_dict() | {"quantization_config": settings.get("quantization_config")}
+        )
+        if model.scheme is not None:
+            check_quantizable(model)
+        return config, model

@@ -3,16 +3,18 @@
 import glob
 import hashlib
 import importlib
+import json
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgraph.runtime.arrays.dtypes import HostArray
+from stepgraph.runtime.arrays.dtypes import FLOAT8, UINT8, HostArray
 from stepgraph.runtime.files import MAX_BULK_BYTES, naming, read_limited, read_object
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -23,6 +25,15 @@ TOKENIZER_FILES = (
 )
 _SETTINGS = "config.json", "generation_config.json", *TOKENIZER_FILES
 _FLOATS = "BF16", "F16", "F32"
+_FP8 = "F8_E4M3"
+_SMALL = _FP8, "I32", "U8"  # the types that hold small weights
+
+
+class Stored(NamedTuple):
+    """What a tensor must be. One number may have any number of axes."""
+
+    shape: tuple[int, ...]
+    types: tuple[str, ...] = _FLOATS
 
 
 def files_like(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -126,6 +137,7 @@ class Checkpoint:
         self._stored = {full_name(name): name for name in self._files}
         self._stored |= {name: name for name in self._stored if name in self._files}
         self._headers: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._starts: dict[str, int] = {}
         for shard in dict.fromkeys(self._files.values()):
             with self._opened(shard) as file:
                 for name in (name for name, holder in self._files.items() if holder == shard):
@@ -134,6 +146,9 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
 
     @contextmanager
     def _opened(self, shard: str) -> Iterator[Any]:
@@ -145,30 +160,47 @@ class Checkpoint:
         except self._safetensors.SafetensorError as error:
             raise ValueError(f"{path} is damaged or incomplete: {error}") from None
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def check(self, tensors: Mapping[str, Stored], harmless: Container[str]) -> None:
         """That it has these tensors, and no other that a layer would need."""
-        for name, shape in shapes.items():
+        for name, (shape, types) in tensors.items():
             if name not in self:
                 raise ValueError(f"{self._folder} has no tensor {name}, which config.json implies")
             dtype, found = self._headers[self._stored[name]]
             with naming(self._folder / self._files[self._stored[name]]):
-                if dtype not in _FLOATS:
-                    raise ValueError(f"{name} is {dtype}, but must be one of {', '.join(_FLOATS)}")
-                if found != shape:
+                if dtype not in types:
+                    raise ValueError(f"{name} is {dtype}, but must be one of {', '.join(types)}")
+                if found != shape and {*found, *shape} != {1}:
                     raise ValueError(f"{name} has shape {found}, but config.json implies {shape}")
         for name in self._stored:
-            if name.startswith("model.layers.") and name not in shapes and not is_derived(name):
+            known = name in tensors or name in harmless or is_derived(name)
+            if name.startswith("model.layers.") and not known:
                 raise ValueError(
                     f"{self._folder} has a tensor {name!r:.80}, for which config.json has no place"
                 )
 
     def read(self, name: str) -> HostArray:
         name = self._stored[name]
-        with self._opened(self._files[name]) as file:
-            tensor: HostArray = file.get_tensor(name)
-        if not is_finite(tensor):
+        dtype, shape = self._headers[name]
+        if dtype == _FP8:
+            tensor = self._bytes(name, math.prod(shape)).reshape(shape).view(FLOAT8)
+            finite = (tensor.view(UINT8) & 127).max(initial=0) < 127
+        else:
+            with self._opened(self._files[name]) as file:
+                tensor = file.get_tensor(name)
+            finite = dtype not in _FLOATS or is_finite(tensor)
+        if not finite:
             raise ValueError(f"{self._folder / self._files[name]}: {name} holds NaN or infinity")
         return tensor
+
+    def _bytes(self, name: str, count: int) -> HostArray:
+        """A tensor's first. safetensors has checked the header, but gives NumPy no FP8."""
+        path = self._folder / self._files[name]
+        if name not in self._starts:
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                own = (key for key in header if self._files.get(key) == self._files[name])
+                self._starts |= {key: file.tell() + header[key]["data_offsets"][0] for key in own}
+        return np.fromfile(path, UINT8, count, offset=self._starts[name])
 
     def fingerprint(self) -> str:
         """Of the folder's settings and each tensor's first row, which fine-tuning changes.
@@ -184,6 +216,8 @@ class Checkpoint:
                 with self._opened(self._files[name]) as file:
                     tensor = file.get_slice(name)
                     digest.update((tensor[:1] if shape[1:] else tensor[:]).tobytes())
+            elif dtype in _SMALL and shape[1:] and full_name(name).startswith("model.layers."):
+                digest.update(self._bytes(name, math.prod(shape[1:])).tobytes())
         return digest.hexdigest()
 
 

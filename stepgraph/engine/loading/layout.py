@@ -26,6 +26,11 @@ class Part:
     offset: float = 0  # added to a norm's weight
     transposed: bool = False  # in its last two axes, of three
 
+    @property
+    def upright(self) -> "Part":
+        """For the tensor as [..., features, depth]."""
+        return Part((self.shape[0], *self.shape[:0:-1])) if self.transposed else self
+
     def shifted(self, tensor: HostArray) -> HostArray:
         return tensor.astype(FLOAT32) + self.offset if self.offset else tensor
 
@@ -33,7 +38,7 @@ class Part:
         """A view of `array`, with the tensor's elements in the checkpoint's order."""
         if self.transposed:
             return array.transpose(0, 2, 1)
-        rows, rest = array[self.rows], self.shape[1:][-1:]
+        rows, rest = array[self.rows], array.shape[1:][-1:]
         if not self.head_dim:
             return rows
         pairs = rows.reshape(-1, self.head_dim // 2, 2, *rest)
@@ -53,7 +58,7 @@ class Layout:
     renamed: dict[str, Part] = field(default_factory=dict)
 
 
-def _whole(name: str, *shape: int) -> Layout:
+def whole(name: str, *shape: int) -> Layout:
     return Layout(shape, {name: Part(shape)})
 
 
@@ -70,7 +75,7 @@ def _mlp_layouts(model: Architecture, mlp: str) -> dict[str, Layout]:
     }
     return {
         "gate_up": Layout((2 * width, hidden), gate_up),
-        "down": _whole(f"{mlp}.down_proj.weight", hidden, width),
+        "down": whole(f"{mlp}.down_proj.weight", hidden, width),
     }
 
 
@@ -80,9 +85,9 @@ def _expert_layouts(model: Architecture, experts: Experts, layer: str) -> dict[s
 
     def stacked(name: str, features: int, depth: int, *own: int) -> Layout:
         """`own` are its indices in `names.expert`, whose features it takes in turn."""
-        shape, whole = (count, features, depth), f"{held}.experts.{name}_proj"
+        shape, every = (count, features, depth), f"{held}.experts.{name}_proj"
         if names.expert is None:
-            return Layout(shape, {whole: Part((count, depth, features), transposed=True)})
+            return Layout(shape, {every: Part((count, depth, features), transposed=True)})
         parts = {
             f"{moe}.experts.{expert}.{names.expert[index]}.weight": Part(
                 (features // len(own), depth), (expert, slice(start, None, len(own)))
@@ -90,7 +95,7 @@ def _expert_layouts(model: Architecture, experts: Experts, layer: str) -> dict[s
             for expert in range(count)
             for start, index in enumerate(own)
         }
-        return Layout(shape, parts, {whole: Part(shape, head_dim=features if own[1:] else 0)})
+        return Layout(shape, parts, {every: Part(shape, head_dim=features if own[1:] else 0)})
 
     router = Part((count, hidden))
     layouts = {
@@ -101,9 +106,9 @@ def _expert_layouts(model: Architecture, experts: Experts, layer: str) -> dict[s
         "down": stacked("down", hidden, width, 2),
     }
     if experts.biased:
-        layouts["router_bias"] = _whole(f"{moe}.{names.router}.bias", count)
-        layouts["gate_up_bias"] = _whole(f"{moe}.experts.gate_up_proj_bias", count, 2 * width)
-        layouts["down_bias"] = _whole(f"{moe}.experts.down_proj_bias", count, hidden)
+        layouts["router_bias"] = whole(f"{moe}.{names.router}.bias", count)
+        layouts["gate_up_bias"] = whole(f"{moe}.experts.gate_up_proj_bias", count, 2 * width)
+        layouts["down_bias"] = whole(f"{moe}.experts.down_proj_bias", count, hidden)
     return layouts
 
 
@@ -129,7 +134,7 @@ def layer_layouts(model: Architecture, index: int) -> dict[str, Layout]:
 
     layouts = {
         "qkv": qkv("weight", hidden),
-        "output": _whole(f"{attention}.o_proj.weight", hidden, model.query_width),
+        "output": whole(f"{attention}.o_proj.weight", hidden, model.query_width),
         "attention_norm_weight": norm_layout(model, f"{layer}.input_layernorm.weight"),
         "mlp_norm_weight": norm_layout(model, f"{layer}.{names.mlp_norm}.weight"),
     }
@@ -140,9 +145,9 @@ def layer_layouts(model: Architecture, index: int) -> dict[str, Layout]:
     if blocks.qkv_bias:
         layouts["qkv_bias"] = qkv("bias")
     if blocks.output_bias:
-        layouts["output_bias"] = _whole(f"{attention}.o_proj.bias", hidden)
+        layouts["output_bias"] = whole(f"{attention}.o_proj.bias", hidden)
     if blocks.sinks:
-        layouts["sinks"] = _whole(f"{attention}.sinks", model.query_heads)
+        layouts["sinks"] = whole(f"{attention}.sinks", model.query_heads)
     if blocks.post_norms:
         for own, name in zip(("output", "down"), names.post_norms, strict=True):
             layouts[f"{own}_norm_weight"] = norm_layout(model, f"{layer}.{name}.weight")

@@ -5,9 +5,10 @@ import os
 from typing import Any
 
 from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, allocate_kv_cache
-from stepgraph.engine.loading.architecture import read_model
+from stepgraph.engine.loading.architecture import check_quantizable, read_model
 from stepgraph.engine.loading.files import Checkpoint, Source
-from stepgraph.engine.loading.weights import ModelWeights, load_weights
+from stepgraph.engine.loading.reading import load_weights
+from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.engine.options import plain
 from stepgraph.engine.prompts import Encoder
 from stepgraph.engine.text.tokenizer import Text
@@ -32,13 +33,23 @@ class Loader:
         max_length: int | None,
         revision: str | None,
         kv_dtype: Any = None,
+        quantize: str | None = None,
     ) -> None:
+        if quantize is not None and not (isinstance(quantize, str) and quantize == "fp8"):
+            raise ValueError(f"quantize must be 'fp8' or None, got {quantize!r:.60}")
+        self.quantize = quantize
         self.device = get_device(device)
         default = BFLOAT16 if self.device.is_gpu else FLOAT32
         self.dtype = get_dtype(default if dtype is None else dtype, among=(BFLOAT16, FLOAT32))
         self.kv_dtype = get_kv_dtype(kv_dtype, self.dtype)
         self._source = Source(model, revision)
         config, self._architecture = read_model(self._source.folder / "config.json")
+        if quantize:
+            if self._architecture.scheme is not None:
+                raise ValueError(
+                    f"quantize is for unquantised weights, but {model} has a quantization_config"
+                )
+            check_quantizable(self._architecture)
         config.name_or_path = model  # AutoTokenizer knows some models' tokenizers by their name
         positions = self._architecture.max_positions
         if max_length is None:
@@ -58,4 +69,11 @@ class Loader:
         return allocate_kv_cache(self._architecture, pages, max_batch, self.kv_dtype, self.device)
 
     def weights(self, *, progress: bool) -> ModelWeights:
-        return load_weights(self._architecture, self.checkpoint, self.dtype, self.device, progress)
+        return load_weights(
+            self._architecture,
+            self.checkpoint,
+            self.dtype,
+            self.device,
+            quantize=bool(self.quantize),
+            progress=progress,
+        )

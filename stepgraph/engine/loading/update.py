@@ -16,10 +16,11 @@ from stepgraph.engine.loading.layout import (
     norm_layout,
     spread,
 )
+from stepgraph.engine.loading.schemes import FP8_BY_CHANNEL, to_fp8
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.kernels.grouped.formats import Matrix
 from stepgraph.runtime.arrays.array import Array
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, HostArray
+from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, HostArray
 from stepgraph.runtime.arrays.views import view
 from stepgraph.runtime.cuda.streams import Stream
 
@@ -32,11 +33,12 @@ class Write:
     source: Array
     window: Array  # of the model's weights
     part: Part
+    dtype: DType  # that the source is rounded to
 
     def on_host(self) -> HostArray:
         """In the model's type. It waits for the work that makes the source."""
         with np.errstate(over="ignore"):
-            return self.part.shifted(self.source.numpy()).astype(self.window.dtype, copy=False)
+            return self.part.shifted(self.source.numpy()).astype(self.dtype, copy=False)
 
     def run(self, stream: Stream) -> None:
         """Waits, so that one tensor's staging memory is held at a time."""
@@ -53,9 +55,37 @@ class Write:
         stream.synchronize()
 
 
+@dataclass(frozen=True)
+class Fp8Write(Write):
+    """It rounds the tensor as `quantize` does."""
+
+    scales: Array
+
+    def run(self, stream: Stream) -> None:
+        host = self.on_host().swapaxes(1, 2) if self.part.transposed else self.on_host()
+        for window, piece in zip((self.window, self.scales), to_fp8(host), strict=True):
+            window.copy_from(piece.reshape(window.shape), stream=stream)
+        stream.synchronize()
+
+
+def _write(name: str, source: Array, held: Array | Matrix, part: Part, dtype: DType) -> Write:
+    matrix = held if isinstance(held, Matrix) else Matrix(held)
+    if matrix.scales is None:
+        return Write(name, source, part.window(matrix.values), part, matrix.values.dtype)
+    if matrix.encoding != FP8_BY_CHANNEL:
+        raise ValueError(
+            f"{name} cannot be updated: of small weights, only FP8 with scales by channel or "
+            "tensor can"
+        )
+    scales = matrix.scales[..., : matrix.features].reshape(*matrix.values.shape[:-1], 1)
+    return Fp8Write(
+        name, source, part.upright.window(matrix.values), part, dtype, part.upright.window(scales)
+    )
+
+
 def _places(weights: ModelWeights) -> dict[str, tuple[Array | Matrix, Part]]:
     tables = {EMBEDDING: weights.embedding, HEAD: weights.lm_head}
-    places = {name: (array, Part(array.shape)) for name, array in tables.items()}
+    places = {name: (each, Part(weights.embedding.shape)) for name, each in tables.items()}
     norm = norm_layout(weights.architecture, FINAL_NORM).parts[FINAL_NORM]
     return (
         places
@@ -108,11 +138,10 @@ def checked_writes(weights: ModelWeights, tensors: Any) -> list[Write]:
         if full in writes:
             raise ValueError(f"{full} is given twice, as {writes[full].name!r} and {name!r}")
         held, part = places[full]
-        array = held.values if isinstance(held, Matrix) else held
-        writes[full] = Write(name, _checked_source(name, tensor, part), part.window(array), part)
+        writes[full] = _write(name, _checked_source(name, tensor, part), held, part, weights.dtype)
     for write in writes.values():
         if not is_finite(write.on_host()):
-            raise ValueError(f"{write.name} holds NaN or infinity, as {write.window.dtype}")
+            raise ValueError(f"{write.name} holds NaN or infinity, as {write.dtype}")
     if weights.lm_head is weights.embedding and writes.keys() >= {EMBEDDING, HEAD}:
         embedding, head = writes[EMBEDDING], writes.pop(HEAD)
         if not np.array_equal(embedding.on_host(), head.on_host()):

@@ -1,26 +1,16 @@
-"""A model's weights on the device, and how they are read from a checkpoint."""
+"""A model's weights on the device."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from stepgraph.engine.loading.architecture import Architecture
-from stepgraph.engine.loading.files import Checkpoint
 from stepgraph.engine.loading.layout import (
-    EMBEDDING,
-    FINAL_NORM,
-    HEAD,
-    Layout,
     is_matrix,
-    layer_layouts,
-    norm_layout,
-    spread,
 )
-from stepgraph.engine.progress import counting
 from stepgraph.kernels.grouped.formats import Matrix
 from stepgraph.runtime.arrays.array import Array, asarray
-from stepgraph.runtime.arrays.dtypes import FLOAT32, UINT8, DType, HostArray
+from stepgraph.runtime.arrays.dtypes import FLOAT32, DType
 from stepgraph.runtime.cuda.device import Device
 
 
@@ -31,8 +21,8 @@ class LayerWeights:
     A `Matrix` is for the grouped GEMM, and an `Array` for the GEMV and cuBLASLt.
     """
 
-    qkv: Array
-    output: Array
+    qkv: Array | Matrix
+    output: Array | Matrix
     gate_up: Array | Matrix
     down: Array | Matrix
     attention_norm_weight: Array
@@ -64,7 +54,7 @@ class ModelWeights:
     embedding: Array
     layers: tuple[LayerWeights, ...]
     final_norm_weight: Array
-    lm_head: Array
+    lm_head: Array | Matrix
     frequencies: Array  # of each RoPE
 
     @property
@@ -81,6 +71,10 @@ class ModelWeights:
         return [*(each for layer in self.layers for each in layer.matrices.values()), self.lm_head]
 
     @property
+    def has_small(self) -> bool:
+        return any(isinstance(each, Matrix) and each.scales is not None for each in self.matrices)
+
+    @property
     def matrix_bytes(self) -> int:
         return sum(each.nbytes for each in self.matrices)
 
@@ -95,67 +89,3 @@ class ModelWeights:
 
 def rope_frequencies(model: Architecture, device: Device) -> Array:
     return asarray(np.array([each.frequencies for each in model.ropes], FLOAT32), device)
-
-
-def load_weights(
-    model: Architecture, checkpoint: Checkpoint, dtype: DType, device: Device, progress: bool
-) -> ModelWeights:
-    """The host holds one matrix at a time, or the embedding and the LM head."""
-
-    def as_saved(layout: Layout) -> Layout:
-        renamed = any(name in checkpoint for name in layout.renamed)
-        return Layout(layout.shape, layout.renamed) if renamed else layout
-
-    layers = [
-        {field: as_saved(each) for field, each in layer_layouts(model, index).items()}
-        for index in range(len(model.windows))
-    ]
-    parts = (each for layer in layers for x in layer.values() for each in x.parts.items())
-    # A tied pair may be stored under either name. Where both are stored, both count.
-    table_names = [name for name in (EMBEDDING, HEAD) if name in checkpoint or not model.tied]
-    shapes = (
-        {name: (model.vocab_size, model.hidden_size) for name in table_names or [EMBEDDING]}
-        | {name: part.shape for name, part in parts}
-        | {FINAL_NORM: (model.hidden_size,)}
-    )
-    checkpoint.check(shapes)
-
-    def read(name: str) -> HostArray:
-        tensor = checkpoint.read(name)
-        advance()
-        return tensor
-
-    def upload(host: HostArray, stored: DType = dtype) -> Array:
-        return asarray(np.ascontiguousarray(host, stored), device)
-
-    def fused(layout: Layout, stored: DType) -> Array:
-        host = np.empty(layout.shape, stored)
-        for name, part in layout.parts.items():
-            window = part.window(host)
-            window[...] = spread(part.shifted(read(name)), window.shape)
-        return upload(host, stored)
-
-    def layer(layouts: dict[str, Layout]) -> LayerWeights:
-        fields: dict[str, Any] = {
-            field: held_as(field, fused(each, dtype if is_matrix(field) else FLOAT32))
-            for field, each in layouts.items()
-        }
-        return LayerWeights(**fields)
-
-    def embedding_and_lm_head() -> tuple[Array, Array]:
-        first, *others = map(read, table_names)
-        embedding = upload(first)
-        if not others or (model.tied and np.array_equal(first.view(UINT8), others[0].view(UINT8))):
-            return embedding, embedding
-        return embedding, upload(others[0])
-
-    with counting("Loading weights", len(shapes), shown=progress, transient=True) as advance:
-        embedding, lm_head = embedding_and_lm_head()
-        return ModelWeights(
-            architecture=model,
-            embedding=embedding,
-            layers=tuple(map(layer, layers)),
-            final_norm_weight=fused(norm_layout(model, FINAL_NORM), FLOAT32),
-            lm_head=lm_head,
-            frequencies=rope_frequencies(model, device),
-        )
