@@ -26,7 +26,7 @@ class Inputs {
     void each(Visit visit) {
       unsigned thread = threadIdx.x;
       // Else the compiler works out each word's place before the main loop, and spills them.
-      if constexpr (kRegisters > 12) asm volatile("" : "+r"(thread));
+      if constexpr (kRegisters > 12 || S::kWide) asm volatile("" : "+r"(thread));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const unsigned index = thread + i * S::kThreads;
@@ -49,7 +49,7 @@ class Inputs {
   // Only starts the loads.
   void fetch(const Segment& segment) {
     // Else the last segment's words, which a skipped load would keep, hold registers throughout.
-    queries = {}, keys = {}, values = {};
+    queries = {}, keys = {}, values = {}, page = 0;
     const int row = segment.row;
     pages_needed = args.plan.pages_needed[row];
     if (S::place_of(segment) >= args.batch) return;

@@ -22,12 +22,13 @@ class Segments {
     if (holder >= 32) return all[index];
     const auto from_holder = [=](int field) { return __shfl_sync(kAllLanes, field, holder); };
     // The compiler keeps a shuffle, and the register that it reads, even if the result is unused.
+    // Wide heads have no registers for what can be loaded together with the segment's queries.
     return {from_holder(held.row),
             from_holder(held.begin),
             from_holder(held.end),
             from_holder(held.length),
-            from_holder(held.count),
-            from_holder(held.slot),
+            S::kWide ? all[index].count : from_holder(held.count),
+            S::kWide ? all[index].slot : from_holder(held.slot),
             S::kRagged ? from_holder(held.token) : 0};
   }
 
