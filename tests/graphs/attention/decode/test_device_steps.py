@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stepgraph.graphs.attention.update import Updater
+from stepgraph.runtime.cuda.device import get_device
 
 from support.arrays import put
 from support.attention.paths import Runner, on_paths, rows_for
@@ -51,8 +52,9 @@ def test_other_arrays_of_the_same_form_are_read_and_not_checked_again(runner, mo
     if runner.library == "stepgraph" or runner.device == "cuda":  # else they are on the host
         monkeypatch.setattr(Updater, "update", lambda *_: pytest.fail("it took the general path"))
     kept = []  # so that no address comes twice
-    for lengths in [90, 0, 1], [17, 17, 80]:
-        kept.append(send(runner, lengths))
+    with get_device(runner.device).current():  # as it is in a program that uses the GPU
+        for lengths in [90, 0, 1], [17, 17, 80]:
+            kept.append(send(runner, lengths))
 
 
 def test_each_change_of_form_is_noticed(runner):
