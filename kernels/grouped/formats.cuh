@@ -42,9 +42,13 @@ unsigned raised(unsigned pair) {
   return fma_pairs(pair, ((127 + kExponent) << 7) * 0x10001u, 0x80008000);
 }
 
-// The halves of a word's i-th byte, at bits 0 and 16.
+// The halves of a word's i-th byte, at bits 0 and 16. A selector of 8 spreads a top bit, here 0.
 inline unsigned nibbles(unsigned word, int i) {
-  return __byte_perm(word, word >> 4, 0x400 + 0x101 * i) & 0x000f000f;
+  unsigned pair;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"(word & 0x0f0f0f0f), "r"(word >> 4 & 0x0f0f0f0f), "r"(0x8480 + 0x101 * i));
+  return pair;
 }
 
 template <int kFormat, class Element>
@@ -99,7 +103,8 @@ struct Weights<kMxfp4, Element> {
   }
 };
 
-// A scale is a float32 whose last 4 bits are the zero point. Beside 128, a nibble counts in ones.
+// A scale is a float32 whose last 4 bits are the zero point. As bfloat16 a nibble counts in
+// units of 2^-133, and times 2^127 in 64ths.
 template <class Element>
 struct Weights<kInt4, Element> {
   static constexpr int kBits = 4, kScaleBytes = 4;
@@ -107,14 +112,14 @@ struct Weights<kInt4, Element> {
   unsigned bits;
 
   explicit Weights(const char* scale) : bits(*reinterpret_cast<const unsigned*>(scale)) {}
-  float scale() const { return __uint_as_float(bits & ~15u); }
+  float scale() const { return 64 * __uint_as_float(bits & ~15u); }
   Wide widen(const char* source) const {
     const unsigned word = *reinterpret_cast<const unsigned*>(source);
-    const unsigned minus_zero_point = (0xc300 | (bits & 15)) * 0x10001u;
+    const unsigned minus_zero_point = raised<127>((0x8000 | (bits & 15)) * 0x10001u);
     Wide wide;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      wide.pairs[i] = fma_pairs(nibbles(word, i) | 0x43004300, 0x3f803f80, minus_zero_point);
+      wide.pairs[i] = fma_pairs(nibbles(word, i), 0x7f007f00, minus_zero_point);
     }
     return wide;
   }

@@ -54,7 +54,7 @@ class Encoding:
 
     def widened(self, values: HostArray, scales: HostArray) -> HostArray:
         """One expert's bytes and scales as float32 [features, depth]."""
-        numbers = _NUMBERS[self.format].take(values, axis=0).reshape(len(values), -1)
+        numbers: HostArray = _NUMBERS[self.format].take(values, axis=0).reshape(len(values), -1)
         own = scales.T[: len(values), np.arange(0, numbers.shape[1], STEP) // self.group, None]
         steps = numbers.reshape(len(values), -1, STEP)
         if self.format is WeightFormat.MXFP4:

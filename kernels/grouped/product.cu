@@ -98,6 +98,15 @@ struct GroupedBlock {
     cute::cp_async_fence();
   }
 
+  // They are needed last, when nothing would hide a read from memory.
+  void prefetch_vectors() const {
+    const int feature = first + 32 * threadIdx.x;
+    if (threadIdx.x >= S::kFeatures / 32 || feature >= features) return;
+    const float* const vector =
+        args.bias ? args.bias + tile.expert * features : args.epilogue.vector;
+    if (vector) prefetch_to_l2(reinterpret_cast<const char*>(vector + feature));
+  }
+
   void find_rows() const {
     if (const int row = threadIdx.x; row < S::kRows) {
       const int at = tile.first + min(row, tile.rows - 1);
@@ -184,6 +193,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
   if (!block.tile.rows) return wait_then_release();
 #pragma unroll 1
   for (int i = 0; i < S::kStages; ++i) block.load_weights(ring + i * S::kStageBytes, i * S::kDepth);
+  block.prefetch_vectors();
   block.find_rows();
   wait_then_release();
 #pragma unroll 1

@@ -12,7 +12,8 @@ import pytest
 import stepgraph as sg
 from stepgraph.engine.loading.architecture import read_model
 from stepgraph.engine.loading.config import parse_config
-from stepgraph.tools.bench.suites.model import MODELS, decoder_for, random_weights
+from stepgraph.tools.bench.suites.model import decoder_for
+from stepgraph.tools.bench.suites.models import MODELS, random_weights
 from stepgraph.tools.measure.cases import Case
 from stepgraph.tools.measure.problem import Problem
 

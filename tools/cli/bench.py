@@ -37,7 +37,8 @@ from stepgraph.tools.bench.suites import (
     step,
     sweep,
 )
-from stepgraph.tools.bench.suites.model import CPU_LOADS, GPU_LOADS, MODELS, load_case, run_models
+from stepgraph.tools.bench.suites.model import CPU_LOADS, GPU_LOADS, load_case, run_models
+from stepgraph.tools.bench.suites.models import MODELS
 from stepgraph.tools.cli.bench_session import (
     DEFAULT_TOLERANCE,
     CompareOption,
@@ -304,7 +305,7 @@ def bench_model(
         bool, Option("--no-baseline", help="Leave out PyTorch and FlashInfer.")
     ] = False,
 ) -> None:
-    """Time a whole Llama decode step, with random weights, beside a PyTorch graph."""
+    """Time a whole decode step, with random weights, beside a PyTorch graph."""
     session = Session("model", flags)
     loads = GPU_LOADS if session.device.is_gpu else CPU_LOADS
     cases = {

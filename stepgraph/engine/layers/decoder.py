@@ -24,6 +24,7 @@ from stepgraph.graphs.loop.loop import Loop
 from stepgraph.kernels.loop.launch import STEER
 from stepgraph.kernels.model.gemv import MAX_ROWS as MAX_GEMV_ROWS
 from stepgraph.kernels.model.launch import GATHER, SAMPLE
+from stepgraph.runtime.arrays.array import Array
 from stepgraph.runtime.arrays.dtypes import INT32, HostArray
 from stepgraph.runtime.cuda.streams import Stream
 from stepgraph.runtime.jit.template import load
@@ -39,6 +40,7 @@ class Step(NamedTuple):
     graph: Graph
     loop: Loop
     attentions: Mapping[Window, Attention | DecodeAttention]
+    totals: Array  # of each layer's last routing: the chosen experts and the slots
 
 
 class Decoder:
@@ -90,7 +92,9 @@ class Decoder:
                 forward.body(sampler.tokens[:size], self.kv_cache, attentions)
                 forward.head(sampler.logits[:size])
                 forward.queue.submit(sampler.launch(size))
-            self._steps[size] = Step(graph, graph.loop(lengths, stop=sampler.ended), attentions)
+            self._steps[size] = Step(
+                graph, graph.loop(lengths, stop=sampler.ended), attentions, forward.totals
+            )
         return self._steps[size]
 
     def set_rows(

@@ -13,6 +13,7 @@ from stepgraph.engine.loading.layout import (
     FINAL_NORM,
     HEAD,
     Layout,
+    Part,
     is_matrix,
     layer_layouts,
     norm_layout,
@@ -106,6 +107,8 @@ class _Reader:
         return asarray(np.ascontiguousarray(host, dtype), self.device)
 
     def fused(self, layout: Layout, dtype: DType) -> HostArray:
+        if [*layout.parts.values()] == [Part(layout.shape)]:
+            return self.read(*layout.parts).astype(dtype, copy=False)
         host = np.empty(layout.shape, dtype)
         for name, part in layout.parts.items():
             window = part.window(host)

@@ -81,10 +81,15 @@ class ModelWeights:
     @property
     def step_bytes(self) -> int:
         """Of the matrices that a step of one row reads."""
+        experts = self.architecture.blocks.experts
+        return self.bytes_read(experts.top_k * len(experts.layers) if experts else 0)
+
+    def bytes_read(self, chosen: int) -> int:
+        """By a step whose layers choose this many experts between them."""
         if (experts := self.architecture.blocks.experts) is None:
             return self.matrix_bytes
-        routed = sum(x.nbytes for x in self.matrices if isinstance(x, Matrix) and x.experts > 1)
-        return self.matrix_bytes - routed // experts.count * (experts.count - experts.top_k)
+        routed = sum(x.gate_up.nbytes + x.down.nbytes for x in self.layers if x.router)
+        return self.matrix_bytes - routed + routed // (experts.count * len(experts.layers)) * chosen
 
 
 def rope_frequencies(model: Architecture, device: Device) -> Array:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepgraph.engine.loading.architecture import Architecture
+from stepgraph.engine.families.known import FAMILIES
 
 _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # else it finds its address by opening a socket to the outside
@@ -60,25 +60,21 @@ def has_vllm() -> bool:
     return importlib.util.find_spec("vllm") is not None
 
 
-def _llama_config(model: Architecture, max_length: int) -> dict[str, Any]:
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+def _whole_config(config: dict[str, Any], max_length: int) -> dict[str, Any]:
+    classes = [FAMILIES[config["model_type"]].stem + "ForCausalLM"]
+    return config | {
+        "architectures": classes,
         "torch_dtype": "bfloat16",
-        "num_hidden_layers": len(model.windows),
-        "hidden_size": model.hidden_size,
-        "intermediate_size": model.intermediate_size,
-        "num_attention_heads": model.query_heads,
-        "num_key_value_heads": model.kv_heads,
-        "head_dim": model.head_dim,
-        "vocab_size": model.vocab_size,
-        "tie_word_embeddings": model.tied,
         "max_position_embeddings": max_length,
     }
 
 
 def time_vllm(
-    model: Architecture, jobs: Mapping[str, Job], max_batch: int, max_length: int, cache_bytes: int
+    config: dict[str, Any],
+    jobs: Mapping[str, Job],
+    max_batch: int,
+    max_length: int,
+    cache_bytes: int,
 ) -> dict[str, float]:
     """Each job's seconds, on random weights of vLLM's own."""
     options = {"max_num_seqs": max_batch, "max_model_len": max_length}
@@ -86,7 +82,7 @@ def time_vllm(
     shares = {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.05}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(_llama_config(model, max_length)))
+        (folder / "config.json").write_text(json.dumps(_whole_config(config, max_length)))
         (folder / "jobs.json").write_text(json.dumps({"options": options | shares, "jobs": jobs}))
         command, environment = [sys.executable, "-m", __name__, name], os.environ | _ENVIRONMENT
         ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -11,6 +11,7 @@ import numpy as np
 
 import stepgraph as sg
 from stepgraph.engine.loading.weights import ModelWeights
+from stepgraph.kernels.grouped.formats import Matrix
 from stepgraph.runtime.arrays.dtypes import HostArray
 from stepgraph.tools.bench.peers.decode import Call, Peer, Tensors
 from stepgraph.tools.bench.peers.runner import capture
@@ -45,7 +46,8 @@ def _swiglu(gate_up: Any) -> Any:
 _normalise, _rotate, _gate = map(_compiled, (_add_rms_norm, _rope_and_store, _swiglu))
 
 
-def _tensor(array: sg.Array) -> Any:
+def _tensor(array: sg.Array | Matrix) -> Any:
+    assert not isinstance(array, Matrix), "the baseline is for dense weights"
     return torch.from_dlpack(array).to(torch.bfloat16)
 
 

@@ -16,7 +16,8 @@ from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.tools.bench.peers.jobs import Ask, Job, has_vllm, time_vllm
 from stepgraph.tools.bench.progress import ProgressBar, progress_bar
 from stepgraph.tools.bench.results import Measurement
-from stepgraph.tools.bench.suites.model import MODELS, no_text, random_weights
+from stepgraph.tools.bench.suites.model import no_text
+from stepgraph.tools.bench.suites.models import CONFIGS, MODELS, random_weights
 from stepgraph.tools.measure.memory import used_bytes
 
 
@@ -93,7 +94,7 @@ def _time_ours(
             progress.announce(name)
             seconds[name] = job.seconds(functools.partial(_run, loaded))
         used = used_bytes(device).get("GPU")
-    return seconds, used and used - weights.step_bytes - cache.nbytes
+    return seconds, used and used - weights.matrix_bytes - cache.nbytes
 
 
 def _timed(label: str, seconds: float) -> Measurement:
@@ -104,10 +105,10 @@ def _compare(
     name: str, jobs: Mapping[str, Job], limits: Limits, ours: Mapping[str, float]
 ) -> Iterator[Measurement]:
     model = MODELS[name]
-    page_bytes = model.cache_elements(PAGE_SIZE) * BFLOAT16.itemsize
+    page_bytes = 2 * model.kv_width * len(model.windows) * PAGE_SIZE * BFLOAT16.itemsize
     # vLLM will not start without room for one request of `max_length`, and keeps a page aside.
     pages = max(_cache_pages(jobs, limits.max_batch), ceil_div(limits.max_length, PAGE_SIZE)) + 1
-    theirs = time_vllm(model, jobs, limits.max_batch, limits.max_length, pages * page_bytes)
+    theirs = time_vllm(CONFIGS[name], jobs, limits.max_batch, limits.max_length, pages * page_bytes)
     for job, seconds in theirs.items():
         yield _timed(f"{name} {job}: vLLM", seconds)
         share = 100 * ours[job] / seconds

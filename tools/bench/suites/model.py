@@ -5,7 +5,7 @@ import itertools
 import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +13,11 @@ import stepgraph as sg
 from stepgraph.engine.layers.decoder import Decoder
 from stepgraph.engine.layers.kv_cache import PAGE_SIZE, KvCache, allocate_kv_cache
 from stepgraph.engine.layers.limits import MAX_BATCH, Limits
-from stepgraph.engine.loading.architecture import Architecture, read_architecture
-from stepgraph.engine.loading.weights import LayerWeights, ModelWeights, rope_frequencies
+from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.engine.text.tokenizer import Text
 from stepgraph.kernels.common.operands import MAX_INT
 from stepgraph.kernels.model.launch import SAMPLING_PARAMS
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32, HostArray
+from stepgraph.runtime.arrays.dtypes import HostArray
 from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.memory import ceil_div
@@ -26,11 +25,11 @@ from stepgraph.tools.bench.peers.decode import Peer
 from stepgraph.tools.bench.peers.runner import TOLERANCE, find_peers
 from stepgraph.tools.bench.progress import progress_bar
 from stepgraph.tools.bench.results import Measurement
+from stepgraph.tools.bench.suites.models import MODELS, random_weights
 from stepgraph.tools.measure.bandwidth import read_bandwidth
 from stepgraph.tools.measure.cases import Case
 from stepgraph.tools.measure.memory import used_bytes
 from stepgraph.tools.measure.problem import Arena, Problem, cache_bytes
-from stepgraph.tools.measure.random_fill import fill_normal
 from stepgraph.tools.measure.timing import Timing, pause_after_free, settle, time_replays
 
 if TYPE_CHECKING:
@@ -44,47 +43,6 @@ _MEMORY_ROWS, _MEMORY_BAR_MB = 256, 2500
 _LOOPED_STEPS = 4  # in each timed launch
 
 
-def _llama(layers: int, hidden: int, intermediate: int, **others: Any) -> Architecture:
-    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": intermediate}
-    usual = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
-    fixed = {"model_type": "llama", "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
-    return read_architecture(fixed | usual | sizes | others)
-
-
-MODELS = {
-    "1b": _llama(16, 2048, 8192),
-    "8b": _llama(32, 4096, 14336),
-    "tiny": _llama(2, 256, 512, vocab_size=1024),
-}
-
-
-def random_weights(model: Architecture, device: Device) -> ModelWeights:
-    """Scaled so that each matrix keeps the variance of its input."""
-    seeds = iter(range(10, MAX_INT))
-
-    def matrix(features: int, depth: int) -> sg.Array:
-        array = sg.empty((features, depth), BFLOAT16, device)
-        return fill_normal(array, next(seeds), deviation=depth**-0.5)
-
-    norm_weight = sg.asarray(
-        np.random.default_rng(0).normal(1, 0.02, model.hidden_size).astype(FLOAT32), device
-    )
-    layers = tuple(
-        LayerWeights(
-            qkv=matrix(model.qkv_width, model.hidden_size),
-            output=matrix(model.hidden_size, model.query_width),
-            gate_up=matrix(2 * model.intermediate_size, model.hidden_size),
-            down=matrix(model.hidden_size, model.intermediate_size),
-            attention_norm_weight=norm_weight,
-            mlp_norm_weight=norm_weight,
-        )
-        for _ in model.windows
-    )
-    embedding = matrix(model.vocab_size, model.hidden_size)
-    frequencies = rope_frequencies(model, device)
-    return ModelWeights(model, embedding, layers, norm_weight, embedding, frequencies)
-
-
 def no_text() -> Text:
     """That of a model with no tokenizer and no stop tokens."""
     with tempfile.TemporaryDirectory() as empty:
@@ -95,11 +53,18 @@ def decoder_for(weights: ModelWeights, problem: Problem) -> Decoder:
     """On the problem's cache and lengths, with greedy rows that never end."""
     rows, longest = problem.case.batch, problem.case.longest
     cache = problem.memory.reshape(problem.layers, 2, *problem.k_pages.shape[1:])
-    decoder = Decoder(weights, KvCache(tuple(cache), {None: cache.shape[2]}), Limits(rows, longest))
+    windows = weights.architecture.windows
+    decoder = Decoder(
+        weights,
+        KvCache(tuple(cache), dict.fromkeys(windows, cache.shape[2])),
+        Limits(rows, longest),
+    )
     sampling = np.zeros(rows, SAMPLING_PARAMS)
     sampling["last_length"], sampling["stop_tokens"] = MAX_INT, -1
     tokens = [row % weights.architecture.vocab_size for row in range(rows)]
-    decoder.set_rows(tokens, problem.lengths.tolist(), sampling, {None: problem.table}, 1)
+    decoder.set_rows(
+        tokens, problem.lengths.tolist(), sampling, dict.fromkeys(windows, problem.table), 1
+    )
     decoder.stream.synchronize()
     return decoder
 
@@ -130,13 +95,16 @@ def _prompt_and_memory(name: str, weights: ModelWeights, others: int) -> Iterato
         used = used_bytes(device).get("GPU")
     yield Measurement.timed(f"{name}: a prompt of {size} tokens, to its first new token", timing)
     if used is not None:
-        extra = (used - others - weights.step_bytes - cache.nbytes) / 1e6
+        extra = (used - others - weights.matrix_bytes - cache.nbytes) / 1e6
         label = f"{name}: GPU memory beyond the weights and cache, CUDA's context included"
         yield Measurement(label, extra, "MB", 10, _MEMORY_BAR_MB)
 
 
-def _time_ours(weights: ModelWeights, problem: Problem) -> tuple[Timing, HostArray]:
-    """A looped step with its plan. The lengths stay as they are, as the baseline's do."""
+def _time_ours(weights: ModelWeights, problem: Problem) -> tuple[Timing, HostArray, int]:
+    """A looped step with its plan, the first one's logits, and the last one's bytes of weights.
+
+    The lengths stay as they are, as the baseline's do.
+    """
     device, decoder = weights.device, decoder_for(weights, problem)
     lengths = decoder.sampler.lengths[: problem.case.batch]
     decoder.graph.replay()
@@ -147,8 +115,9 @@ def _time_ours(weights: ModelWeights, problem: Problem) -> tuple[Timing, HostArr
     timing = time_replays(run, device, _LOOPED_STEPS)
     if loop.wait() != _LOOPED_STEPS or not lengths.numpy().all():
         raise RuntimeError(f"{problem.case.name}: a row ended early, so the time is not a step's")
+    chosen = int(decoder.step(decoder.sizes[-1]).totals.numpy()[:, 0].sum())
     decoder.close()
-    return timing, logits
+    return timing, logits, weights.bytes_read(chosen)
 
 
 def _compare(
@@ -174,16 +143,19 @@ def _steps(
     device, layers, baseline = weights.device, len(weights.layers), None
     arena = Arena(device)
     arena.take(max(cache_bytes(case, layers) for case in cases))
-    if peers:
+    model = weights.architecture
+    if peers and not (model.scheme or model.blocks.experts):
         from stepgraph.tools.bench.peers.model import Baseline  # which imports PyTorch
 
         baseline = Baseline(weights)
     for case in cases:
-        floor = 1e6 * (weights.step_bytes + layers * case.bytes) / read_bandwidth(device)
-        yield Measurement.timed(f"{case.name}: floor", Timing(floor, 0.01 * floor))
+        bandwidth = read_bandwidth(device)
         problem = Problem(case, device, layers, arena)
         device.synchronize()
-        ours, logits = _time_ours(weights, problem)
+        ours, logits, read = _time_ours(weights, problem)
+        visible = sum(min((each or case.longest) / case.longest, 1) for each in model.windows)
+        floor = 1e6 * (read + visible * case.bytes) / bandwidth
+        yield Measurement.timed(f"{case.name}: floor", Timing(floor, 0.01 * floor))
         yield Measurement.timed(f"{case.name}: stepgraph", ours)
         if baseline is not None:
             baseline.prepare(problem)
@@ -199,7 +171,7 @@ def run_models(
         weights: dict[str, ModelWeights] = {}
         for name in cases:
             progress.announce(f"{name}: a prompt")
-            others = sum(each.step_bytes for each in weights.values())
+            others = sum(each.matrix_bytes for each in weights.values())
             weights[name] = random_weights(MODELS[name], device)
             device.synchronize()
             yield from _prompt_and_memory(name, weights[name], others)
@@ -209,6 +181,6 @@ def run_models(
             print("The baseline is left out: it needs a GPU, PyTorch and FlashInfer.")
         for name in cases:
             progress.announce(f"{name}: decode steps")
-            pause_after_free(device, weights[name].step_bytes)
+            pause_after_free(device, weights[name].matrix_bytes)
             yield from _steps(weights[name], cases[name], peers)
             progress.advance()
