@@ -63,10 +63,9 @@ def test_the_floor_counts_the_experts_that_live_rows_chose(tmp_path):
     decoder = model._scheduler.decoder
     decoder.sizes = (2,)  # so that one of a step's rows is empty
     model.submit([5], max_tokens=3, stop_tokens=[]).wait()
-    costs = {
-        each.name.rpartition("/")[0]: each._recorded.launch.cost() for each in model.graph.nodes
-    }
-    assert costs["layer1/gate_up"].bytes == 2 * costs["layer0/down"].bytes == 3 * 2 * 96 * 136 * 4
+    costs = {each.name: each._recorded.launch.cost() for each in model.graph.nodes}
+    gate_up, down = costs["layer1/gate_up/grouped"], costs["layer0/down/grouped"]
+    assert gate_up.bytes == 2 * down.bytes == 3 * 2 * 96 * 136 * 4
     products = (each for each in costs.values() if each.flops and each.streams)
     assert decoder.weights.step_bytes == sum(each.bytes for each in products)
 
