@@ -23,7 +23,10 @@ struct Post {
   }
   int2 await() const {
     long long both;
-    while (!(both = *static_cast<const volatile long long*>(&word))) __nanosleep(20);
+    for (int polls = 0; !(both = *static_cast<const volatile long long*>(&word)); ++polls) {
+      if (polls == 1 << 24) __trap();  // another update of the same plan, run at once, cleared it
+      __nanosleep(20);
+    }
     __threadfence();
     return {int(both >> 32) - 1, int(both)};
   }

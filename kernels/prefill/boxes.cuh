@@ -2,7 +2,8 @@
 // 128 bytes at a time. No box may cross a page.
 //
 // A tensor map normally holds its array's address, which a replay may change. These cover all of
-// memory instead: two of their four axes step through addresses (boxes.py).
+// memory instead: two of their four axes step through the distance from a fixed origin, and the
+// TMA's addresses wrap around at 2^64.
 #pragma once
 
 #include "problem.cuh"
@@ -11,9 +12,11 @@
 namespace stepgraph::prefill {
 
 constexpr int kBoxRows = 16;
+constexpr int kLowBits = 34;  // of a distance, in the third axis, which counts 16 bytes
 
 struct alignas(64) TensorMap {
   long long words[16];
+  long long origin;
 };
 
 struct ForwardArguments : Problem {
@@ -34,8 +37,9 @@ void fetch_boxes(Tile& tile, const char* own, int left, const TensorMap& map,
   constexpr int kBoxes = ceil_div(Tile::kDim * sizeof(Stored), 128);  // along a row
   if (threadIdx.x >= Tile::kRows / kBoxRows) return landed.arrive();
   const int missing = own ? max(kBoxRows - left, 0) : kBoxRows;
-  const unsigned long long address =
-      own ? reinterpret_cast<long long>(own) - missing * token_stride : 0;
+  const unsigned long long distance =
+      own ? reinterpret_cast<long long>(own) - missing * token_stride - map.origin : 0;
+  const unsigned low = distance % (1ull << kLowBits) / 16, high = distance >> kLowBits;
   unsigned long long policy;
   if (once) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -50,8 +54,8 @@ void fetch_boxes(Tile& tile, const char* own, int left, const TensorMap& map,
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
             cute::cast_smem_ptr_to_uint(tile.chunks[block][kBoxRows * threadIdx.x])),
-        "l"(&map), "r"(128 * box), "r"(missing), "r"(unsigned(address) / 16),
-        "r"(unsigned(address >> 32)), "r"(landed.address()), "l"(policy)
+        "l"(&map), "r"(128 * box), "r"(missing), "r"(low), "r"(high), "r"(landed.address()),
+        "l"(policy)
         : "memory");
   }
 }

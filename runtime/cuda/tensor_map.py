@@ -1,26 +1,28 @@
 """Tensor maps, which describe an array to the tensor memory accelerator (TMA)."""
 
 import ctypes
-import functools
 
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.driver import check, cu
 
-_MAP_BYTES = 128
+_MAP_WORDS = 16
 
 
-@functools.lru_cache(maxsize=1024)
 def tiled_bytes(
-    device: Device, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
-) -> bytes:
-    """Of bytes from address 0, copied in swizzled rows of 128. The first axis has no stride."""
+    device: Device,
+    address: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+) -> tuple[int, ...]:
+    """The words of a map of bytes, copied in swizzled rows of 128. Axis 0 has no stride."""
     if not device.is_gpu:
-        return bytes(_MAP_BYTES)
+        return ()
     with device.current():
         encoded = cu.cuTensorMapEncodeTiled(
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             len(sizes),
-            0,
+            address,
             [*map(cu.cuuint64_t, sizes)],
             [*map(cu.cuuint64_t, strides)],
             [*map(cu.cuuint32_t, box)],
@@ -31,4 +33,4 @@ def tiled_bytes(
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     tensor_map = check(encoded)
-    return ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES)
+    return tuple((ctypes.c_int64 * _MAP_WORDS).from_address(tensor_map.getPtr()))
