@@ -32,7 +32,7 @@ from stepgraph.runtime.cuda.streams import Timeline, is_capturing
 from stepgraph.runtime.jit.template import Template
 from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.lifetime import Footprint
-from stepgraph.runtime.operation import Operation, enqueue, queue_for
+from stepgraph.runtime.operation import Constant, Operation, enqueue, queue_for
 from stepgraph.runtime.queue import active, direct_stream
 
 _MAX_KEYS = 4096  # combinations of numbers and the first tensor's shape
@@ -57,7 +57,7 @@ def _pickers(*kinds: type) -> tuple[_Picker, _Picker, Any] | None:
     """What picks the tensors and the constants from arguments of these types, if that is all."""
     torch = sys.modules["torch"]
     tensors = [i for i, kind in enumerate(kinds) if kind in (torch.Tensor, torch.nn.Parameter)]
-    constants = [i for i, kind in enumerate(kinds) if kind in _CONSTANTS]
+    constants = [i for i, x in enumerate(kinds) if x in _CONSTANTS or issubclass(x, Constant)]
     plain = len(tensors) + len(constants) + kinds.count(type(None)) == len(kinds)
     if not plain or len(tensors) < 2 or _compilers_helpers() is None:
         return None

@@ -11,6 +11,10 @@ from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.queue import Queue, library_of
 
 
+class Constant:
+    """An argument that is hashable and never changes, so the launch cache takes it as a number."""
+
+
 class Context(Protocol):
     """What an operation may ask for while it prepares."""
 

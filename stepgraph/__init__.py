@@ -22,6 +22,7 @@ from stepgraph.graphs.capture.user_kernel import Kernel
 from stepgraph.graphs.loop.loop import Loop
 from stepgraph.graphs.ops.merge_states import apply_sinks, merge_states
 from stepgraph.graphs.ops.rope import rope, rope_backward
+from stepgraph.kernels.common.user_score import Score
 from stepgraph.runtime.arrays.array import Array, asarray, empty, zeros
 from stepgraph.runtime.cuda.device import gpu_count
 from stepgraph.runtime.cuda.driver import CudaError
@@ -77,6 +78,7 @@ __all__ = [
     "PrefillAttention",
     "Profile",
     "Request",
+    "Score",
     "StepError",
     "Stream",
     "append",

@@ -1,6 +1,7 @@
 """The backward pass: `prefill_backward` and `dense_attention_backward`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stepgraph.graphs.attention.prefill import Prefill, checked_dense_attention, checked_prefill
@@ -14,6 +15,7 @@ from stepgraph.kernels.backward.launch import (
     backward_limits,
     scratch_floats,
 )
+from stepgraph.kernels.common.user_score import Score
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.problem import PrefillCall, token_count
 from stepgraph.runtime.arrays.checks import check_apart, checked
@@ -39,8 +41,9 @@ class Backward(NamedTuple):
         geometry, layer, causal, step, *_ = self.forward
         q, cache, sinks = layer.q, layer.cache, layer.options.sinks
         limits = backward_limits(geometry, token_count(q), q.place.properties)
+        limits = replace(limits, ranges=self.forward.key_ranges is not None)
         state = PrefillState(limits, context.scratch((limits.size,), UINT8))
-        planning = self.forward.plan_launch(context, state)
+        planning = self.forward.plan_launches(context, state)
         dq, dk, dv = (
             context.result(like, like.shape, like.dtype) if given is None else given
             for given, like in zip(self.results, (q, cache.keys, cache.values), strict=True)
@@ -49,7 +52,7 @@ class Backward(NamedTuple):
         gradients = Gradients(self.d_out, dq, KvCache(dk, dv, geometry.dtype), d_sinks)
         call = PrefillCall(state, layer, causal, paged=step is not None)
         scratch = context.scratch((sum(scratch_floats(call)),), FLOAT32)
-        return [planning, *backward_launches(call, gradients, scratch)]
+        return [*planning, *backward_launches(call, gradients, scratch)]
 
 
 def _checked_backward(forward: Prefill, d_out: Any, **targets: Any) -> Backward:
@@ -70,7 +73,7 @@ def _checked_backward(forward: Prefill, d_out: Any, **targets: Any) -> Backward:
         else checked(x, name, device, [like.dtype], like.shape, written=True)
         for (name, x), like in zip(targets.items(), inputs, strict=True)
     }
-    check_apart(results, call.by_name | {"d_out": upstream})
+    check_apart(results, call.by_name | {"d_out": upstream, "key_ranges": forward.key_ranges})
     return Backward(forward, upstream, list(results.values()))
 
 
@@ -100,6 +103,9 @@ def prefill_backward(
     sinks: Any = None,
     soft_cap: float | None = None,
     alibi_slopes: Any = None,
+    score: Score | None = None,
+    score_data: Any = None,
+    key_ranges: Any = None,
     window: int | None = None,
     dq: Any = None,
     dk_pages: Any = None,
@@ -111,7 +117,7 @@ def prefill_backward(
     `out` and `lse` are the forward call's. A slot gets the sum over the rows that read it.
     """
     options, targets = (
-        Options(out, lse, scale, sinks, soft_cap, alibi_slopes),
+        Options(out, lse, scale, sinks, soft_cap, alibi_slopes, score=score, score_data=score_data),
         (dq, dk_pages, dv_pages),
     )
     forward = (
@@ -123,6 +129,7 @@ def prefill_backward(
         query_starts,
         causal,
         window,
+        key_ranges,
         None,
         None,
         False,
@@ -144,6 +151,9 @@ def dense_attention_backward(
     sinks: Any = None,
     soft_cap: float | None = None,
     alibi_slopes: Any = None,
+    score: Score | None = None,
+    score_data: Any = None,
+    key_ranges: Any = None,
     window: int | None = None,
     dq: Any = None,
     dk: Any = None,
@@ -151,8 +161,11 @@ def dense_attention_backward(
     stream: object = None,
 ) -> tuple[Any, ...]:
     """The gradients of `dense_attention`: `(dq, dk, dv)`, and `d_sinks` if there are sinks."""
-    options, targets = Options(out, lse, scale, sinks, soft_cap, alibi_slopes), (dq, dk, dv)
-    forward = q, k, v, causal, window, None, False
+    options, targets = (
+        Options(out, lse, scale, sinks, soft_cap, alibi_slopes, score=score, score_data=score_data),
+        (dq, dk, dv),
+    )
+    forward = q, k, v, causal, window, key_ranges, None, False
     return with_made(
         targets, run_function(_checked_dense, (d_out, *targets, *forward, *options), stream)
     )

@@ -27,6 +27,7 @@ from stepgraph.kernels.attention.geometry import Geometry, make_geometry
 from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, KvLayout
 from stepgraph.kernels.attention.kv_format import get_kv_dtype
 from stepgraph.kernels.attention.options import Options
+from stepgraph.kernels.common.user_score import Score
 from stepgraph.kernels.decode.launch import decode_launches, merge_template, split_template
 from stepgraph.kernels.decode.plan import PLAN, DecodeState
 from stepgraph.kernels.decode.tiling import make_schedule
@@ -227,12 +228,14 @@ class DecodeAttention(PlannedAttention):
         k_scale: Any = None,
         v_scale: Any = None,
         tree_mask: Any = None,
+        score: Score | None = None,
+        score_data: Any = None,
         stream: object = None,
     ) -> Any:
         """Attends for one layer, storing `new_k` and `new_v` in the pages. Returns `out`."""
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
-                  new_k, new_v, k_scale, v_scale, tree_mask)  # fmt: skip
+                  new_k, new_v, k_scale, v_scale, tree_mask, score, score_data)  # fmt: skip
         return self._attend(values, out, stream)
 
     def _checked(self, q: Any, k_pages: Any, v_pages: Any, *given: Any) -> Decode:
@@ -322,6 +325,8 @@ def decode(
     k_scale: Any = None,
     v_scale: Any = None,
     tree_mask: Any = None,
+    score: Score | None = None,
+    score_data: Any = None,
     window: int | None = None,
     kv_dtype: Any = None,
     partition_tokens: int | None = None,
@@ -335,9 +340,8 @@ def decode(
 
     Bad lengths and page ids raise if they are on the host. On the device they give NaN rows.
     """
-    options = Options(
-        out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v, k_scale, v_scale, tree_mask
-    )
+    options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v, k_scale,
+                      v_scale, tree_mask, score, score_data)  # fmt: skip
     step = q, k_pages, v_pages, block_table, lengths, query_counts
     modes = partition_tokens, batch_invariant, share_prefixes
     others = window, kv_dtype, *modes, value_dim, workspace, return_lse

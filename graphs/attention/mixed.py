@@ -1,9 +1,16 @@
 """`Attention`: one call for a step of decodes, drafts and prompts in any order."""
 
+from dataclasses import replace
 from typing import Any
 
 from stepgraph.graphs.attention.prefill import PrefillAttention
+from stepgraph.graphs.attention.step import (
+    check_ranges_fit,
+    checked_key_ranges,
+    checked_ragged_step,
+)
 from stepgraph.kernels.attention.geometry import make_geometry
+from stepgraph.kernels.common.user_score import Score
 from stepgraph.kernels.mixed.plan import MixedLimits, ServingState, mixed_limits
 from stepgraph.runtime.cuda.device import Device, get_device
 from stepgraph.runtime.cuda.nvtx import ranged
@@ -24,7 +31,8 @@ def _checked_limits(
     checked_flag(causal, "causal")
     invariant = checked_flag(batch_invariant, "batch_invariant")
     geometry = make_geometry(**shape, batch_invariant=invariant, share_prefixes=share_prefixes)
-    return mixed_limits(geometry, checked_integer(max_tokens, "max_tokens"), device.properties)
+    limits = mixed_limits(geometry, checked_integer(max_tokens, "max_tokens"), device.properties)
+    return replace(limits, ranges=True)  # a recording cannot know what later updates will give
 
 
 class Attention(PrefillAttention):
@@ -82,6 +90,33 @@ class Attention(PrefillAttention):
         """The `workspace_bytes` of an `Attention` made with the same keywords."""
         return _checked_limits(get_device(device), **shape).workspace_bytes
 
+    @ranged("update")
+    def update(
+        self,
+        lengths: Any,
+        block_table: Any = None,
+        query_starts: Any = None,
+        *,
+        key_ranges: Any = None,
+        stream: object = None,
+    ) -> None:
+        """Takes a snapshot of the step's arguments, in stream order, and plans it.
+
+        `lengths` count the new tokens. For this step alone, `key_ranges` give each query the keys
+        `first <= j < end` of its row, in place of the causal rule and the window.
+        """
+        if key_ranges is None:
+            return self._update_rows(lengths, block_table, query_starts, stream)
+        self._check_open()
+        arrays, state = (lengths, block_table, query_starts), self._state
+        step = checked_ragged_step(self._device, *arrays, self._max_tokens, "max_tokens")
+        ranges = checked_key_ranges(key_ranges, self._device)
+        assert ranges is not None
+        check_ranges_fit(ranges, step, self._geometry.max_batch, self._max_tokens)
+        self._update(step, arrays, stream, ranges)
+        state.has_starts, state.has_ranges = query_starts is not None, True
+        self._refused_axes = 4 if state.has_starts and step.lengths.size else 0
+
     @ranged("attention")
     def __call__(
         self,
@@ -100,10 +135,12 @@ class Attention(PrefillAttention):
         k_scale: Any = None,
         v_scale: Any = None,
         tree_mask: Any = None,
+        score: Score | None = None,
+        score_data: Any = None,
         stream: object = None,
     ) -> Any:
         """Stores `new_k` and `new_v` in the pages, then attends for one layer. Returns `out`."""
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
-                  new_k, new_v, k_scale, v_scale, tree_mask)  # fmt: skip
+                  new_k, new_v, k_scale, v_scale, tree_mask, score, score_data)  # fmt: skip
         return self._call(values, out, stream)

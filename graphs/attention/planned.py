@@ -8,6 +8,7 @@ import numpy as np
 
 from stepgraph.graphs.attention.step import Step
 from stepgraph.graphs.attention.update import Updater
+from stepgraph.graphs.checks import Indices
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.runtime.arrays.array import Array, clear_now
 from stepgraph.runtime.arrays.libraries import CUPY, TORCH, Library
@@ -97,9 +98,11 @@ class PlannedAttention:
             return self._updater.update_if_plain(handle, lengths, table, starts)
         return self._updater.update_if_like_last(handle, (lengths, table, starts))
 
-    def _update(self, step: Step, given: tuple[Any, Any, Any], stream: object) -> None:
-        with Queue(self._device, stream, self._library or library_of(step)) as queue:
-            self._updater.update(queue, step)
+    def _update(
+        self, step: Step, given: tuple[Any, Any, Any], stream: object, ranges: Indices | None = None
+    ) -> None:
+        with Queue(self._device, stream, self._library or library_of((*step, ranges))) as queue:
+            self._updater.update(queue, step, ranges)
             if queue.recorder is not None:
                 self._graphs.add(queue.recorder)
             elif not queue.capturing:

@@ -21,17 +21,21 @@ from stepgraph.graphs.attention.step import (
     are_plain_starts,
     check_limits,
     check_rows,
+    checked_key_ranges,
     checked_ragged_step,
 )
+from stepgraph.graphs.checks import Indices, on_device
 from stepgraph.kernels.attention.call import LayerCall
 from stepgraph.kernels.attention.geometry import Geometry, make_geometry
 from stepgraph.kernels.attention.kv_format import get_kv_dtype
 from stepgraph.kernels.attention.options import Options
+from stepgraph.kernels.common.user_score import Score
 from stepgraph.kernels.mixed.launch import mixed_launches, mixed_templates
 from stepgraph.kernels.mixed.plan import MixedLimits, MixedState, mixed_limits, whole_limits
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.problem import PrefillCall, token_count
-from stepgraph.runtime.arrays.checks import checked
+from stepgraph.kernels.ranges.launch import with_key_ranges
+from stepgraph.runtime.arrays.checks import check_apart, checked
 from stepgraph.runtime.arrays.copy import copy_template
 from stepgraph.runtime.arrays.dtypes import INT64, UINT8
 from stepgraph.runtime.arrays.strided import Strided
@@ -57,10 +61,12 @@ class Prefill(NamedTuple):
     plan: MixedState | Step | None
     return_lse: bool = False
     workspace: Strided | None = None
+    key_ranges: Indices | None = None
 
     @property
     def arrays(self) -> Sequence[Any]:
-        return (*self.call.arrays, *self.plan) if isinstance(self.plan, Step) else self.call.arrays
+        step = self.plan if isinstance(self.plan, Step) else ()
+        return (*self.call.arrays, *step, self.key_ranges)
 
     @property
     def results(self) -> Sequence[Strided | None]:
@@ -69,10 +75,10 @@ class Prefill(NamedTuple):
     def prepare(self, context: Context) -> list[Launch]:
         q, state, workspace, planning = self.call.q, self.plan, self.workspace, []
         if not isinstance(state, MixedState):
-            limits = self._limits()
+            limits = replace(self._limits(), ranges=self.key_ranges is not None)
             # The plan writes all of the state that is read, so it need not start as zeros.
             state = MixedState(limits, context.scratch((limits.size,), UINT8), self.causal)
-            planning = [self.plan_launch(context, state)]
+            planning = self.plan_launches(context, state)
             if limits.merges:
                 workspace = context.scratch((limits.workspace_bytes,), UINT8)
         elif q.ndim == 4:
@@ -83,10 +89,14 @@ class Prefill(NamedTuple):
         paged = self.plan is not None
         return [*planning, *mixed_launches(PrefillCall(state, call, self.causal, paged), workspace)]
 
-    def plan_launch(self, context: Context, state: PrefillState) -> Launch:
+    def plan_launches(self, context: Context, state: PrefillState) -> list[Launch]:
         if isinstance(self.plan, Step):
-            return state.launch(*self.plan.on_device(context.upload, state), self.call.q)
-        return state.unpaged_launch(self.call.q, self.call.cache.page_size)
+            plan = state.launch(*self.plan.on_device(context.upload, state), self.call.q)
+        else:
+            plan = state.unpaged_launch(self.call.q, self.call.cache.page_size)
+        if self.key_ranges is None:
+            return [plan]
+        return with_key_ranges(plan, on_device(context.upload, self.key_ranges, "key_ranges"))
 
     def _limits(self) -> MixedLimits:
         """A recording keeps each call's scratch memory, so a function splits for one wave only."""
@@ -185,6 +195,11 @@ class PrefillAttention(PlannedAttention):
 
         `lengths` count the new tokens. A ragged `q` needs `query_starts` in every update.
         """
+        self._update_rows(lengths, block_table, query_starts, stream)
+
+    def _update_rows(
+        self, lengths: Any, block_table: Any, query_starts: Any, stream: object
+    ) -> None:
         self._check_open()
         arrays = lengths, block_table, query_starts
         plain = (
@@ -198,6 +213,7 @@ class PrefillAttention(PlannedAttention):
             self._update(step, arrays, stream)
             has_rows = step.lengths.size > 0
         self._state.has_starts = has_starts = query_starts is not None
+        self._state.has_ranges = False
         self._refused_axes = (4 if has_starts else self._needs_starts) if has_rows else 0
 
     @ranged("prefill")
@@ -217,12 +233,14 @@ class PrefillAttention(PlannedAttention):
         alibi_slopes: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
+        score: Score | None = None,
+        score_data: Any = None,
         stream: object = None,
     ) -> Any:
         """Stores `new_k` and `new_v` in the pages, then attends for one layer. Returns `out`."""
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
-                  new_k, new_v, k_scale, v_scale)  # fmt: skip
+                  new_k, new_v, k_scale, v_scale, None, score, score_data)  # fmt: skip
         return self._call(values, out, stream)
 
     def _call(self, values: tuple[Any, ...], out: Any, stream: object) -> Any:
@@ -255,6 +273,13 @@ class PrefillAttention(PlannedAttention):
         return Prefill(geometry, call, self._causal, self._state, workspace=self._workspace)
 
 
+def _checked_ranges(given: Any, call: LayerCall, backward: bool) -> Indices | None:
+    ranges = checked_key_ranges(given, call.q.place, (*call.q.shape[:-2], 2))
+    if isinstance(ranges, Strided) and not backward:
+        check_apart({"out": call.options.out, "lse": call.options.lse}, {"key_ranges": ranges})
+    return ranges
+
+
 def checked_prefill(
     q: Any,
     k_pages: Any,
@@ -264,6 +289,7 @@ def checked_prefill(
     starts: Any,
     causal: bool,
     window: int | None,
+    key_ranges: Any,
     kv_dtype: Any,
     value_dim: int | None,
     return_lse: bool,
@@ -283,11 +309,19 @@ def checked_prefill(
     call = checked_call(queries, cache, options, backward=backward)
     assert step.table is not None
     check_limits(step, geometry, step.table.shape)
+    ranges = _checked_ranges(key_ranges, call, backward)
+    if (
+        (slopes := call.options.alibi_slopes) is not None
+        and slopes.ndim == 2
+        and slopes.shape[0] != batch
+    ):
+        raise ValueError(f"alibi_slopes must have the {batch} rows of lengths, got {slopes.shape}")
     if even:
-        check_rows(step, geometry, queries.shape[1], batch, cache.page_count)
+        check_rows(step, geometry, queries.shape[1], batch, cache.page_count, ranges)
     elif isinstance(step.queries, np.ndarray):
-        check_rows(step, geometry, np.diff(step.queries.astype(INT64)), batch, cache.page_count)
-    return Prefill(geometry, call, causal, step, bool(return_lse))
+        counts = np.diff(step.queries.astype(INT64))
+        check_rows(step, geometry, counts, batch, cache.page_count, ranges)
+    return Prefill(geometry, call, causal, step, bool(return_lse), key_ranges=ranges)
 
 
 def checked_dense_attention(
@@ -296,6 +330,7 @@ def checked_dense_attention(
     v: Any,
     causal: bool,
     window: int | None,
+    key_ranges: Any,
     value_dim: int | None,
     return_lse: bool,
     *given: Any,
@@ -307,7 +342,8 @@ def checked_dense_attention(
         q, k, view(v, "v") if backward else v, window, value_dim, options.out
     )
     call = checked_call(queries, cache, options, backward=backward)
-    return Prefill(geometry, call, causal, None, bool(return_lse))
+    ranges = _checked_ranges(key_ranges, call, backward)
+    return Prefill(geometry, call, causal, None, bool(return_lse), key_ranges=ranges)
 
 
 def prefill(
@@ -330,6 +366,9 @@ def prefill(
     alibi_slopes: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    score: Score | None = None,
+    score_data: Any = None,
+    key_ranges: Any = None,
     window: int | None = None,
     kv_dtype: Any = None,
     value_dim: int | None = None,
@@ -339,12 +378,13 @@ def prefill(
 
     Bad lengths, starts and page ids raise if they are on the host. On the device they give NaN.
     """
-    options = Options(
-        out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v, k_scale, v_scale
-    )
+    options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v, k_scale,
+                      v_scale, None, score, score_data)  # fmt: skip
     step = q, k_pages, v_pages, block_table, lengths, query_starts
     made = run_function(
-        checked_prefill, (*step, causal, window, kv_dtype, value_dim, return_lse, *options), stream
+        checked_prefill,
+        (*step, causal, window, key_ranges, kv_dtype, value_dim, return_lse, *options),
+        stream,
     )
     return with_made((out, lse), made) if return_lse else with_made([out], made)[0]
 
@@ -362,6 +402,9 @@ def dense_attention(
     sinks: Any = None,
     soft_cap: float | None = None,
     alibi_slopes: Any = None,
+    score: Score | None = None,
+    score_data: Any = None,
+    key_ranges: Any = None,
     window: int | None = None,
     value_dim: int | None = None,
     stream: object = None,
@@ -370,8 +413,12 @@ def dense_attention(
 
     The queries are the last tokens of their row. Returns `out`, or `(out, lse)`.
     """
-    options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes)
+    options = Options(
+        out, lse, scale, sinks, soft_cap, alibi_slopes, score=score, score_data=score_data
+    )
     made = run_function(
-        checked_dense_attention, (q, k, v, causal, window, value_dim, return_lse, *options), stream
+        checked_dense_attention,
+        (q, k, v, causal, window, key_ranges, value_dim, return_lse, *options),
+        stream,
     )
     return with_made((out, lse), made) if return_lse else with_made([out], made)[0]

@@ -78,6 +78,38 @@ def checked_ragged_step(
     return step._replace(queries=starts)
 
 
+def checked_key_ranges(given: Any, device: Device, *shapes: tuple[int, ...]) -> Indices | None:
+    """Any values will do: the device cuts them to their row."""
+    if given is None:
+        return None
+    ranges = checked_indices(given, "key_ranges", device, axes=None)
+    if (
+        ranges.ndim not in (2, 3)
+        or ranges.shape[-1] != 2
+        or (shapes and ranges.shape not in shapes)
+    ):
+        wanted = shapes[0] if shapes else "((batch,) tokens, 2)"
+        raise ValueError(f"key_ranges must have shape {wanted}, got {ranges.shape}")
+    return ranges
+
+
+def check_ranges_fit(ranges: Indices, step: Step, max_batch: int, max_tokens: int) -> None:
+    """For an `update`, which has no q. Ranges of three axes are for an even one."""
+    shape, rows, starts = ranges.shape, step.lengths.size, step.queries
+    if (tokens := ranges.size // 2) > max_tokens:
+        raise ValueError(f"key_ranges has {tokens} tokens, but max_tokens is {max_tokens}")
+    if len(shape) == 3:
+        if starts is not None:
+            raise ValueError(f"with query_starts, key_ranges must be [tokens, 2], got {shape}")
+        if not rows <= shape[0] <= max_batch:
+            raise ValueError(
+                f"key_ranges must have from the {rows} rows of lengths to max_batch, {max_batch}, "
+                f"got {shape[0]}"
+            )
+    elif not isinstance(starts, Strided) and tokens < (n := rows if starts is None else starts[-1]):
+        raise ValueError(f"key_ranges has {tokens} tokens, but the step has {n} queries")
+
+
 def check_counts(step: Step, geometry: Geometry) -> None:
     if isinstance(step.queries, np.ndarray):
         check_range(step.queries, "query_counts", geometry.query_tokens, "query_tokens")
@@ -115,8 +147,23 @@ def check_limits(step: Step, geometry: Geometry, table_shape: tuple[int, ...] | 
     check_range(lengths, "lengths", most, limit)
 
 
+def _first_keys(ranges: Indices, counts: HostArray, lengths: HostArray) -> HostArray:
+    """Of each row: the first key that is new, or that the host can tell is seen."""
+    begins = np.maximum(lengths - counts, 0)
+    if isinstance(ranges, np.ndarray):
+        rows = np.repeat(np.arange(len(counts)), counts)[: ranges.size // 2]
+        first, end = ranges.reshape(-1, 2)[: len(rows)].astype(INT64).clip(0, lengths[rows, None]).T
+        np.minimum.at(begins, rows[first < end], first[first < end])
+    return begins
+
+
 def check_rows(
-    step: Step, geometry: Geometry, counts: HostArray | int, batch: int, page_count: int
+    step: Step,
+    geometry: Geometry,
+    counts: HostArray | int,
+    batch: int,
+    page_count: int,
+    ranges: Indices | None = None,
 ) -> None:
     """What the device would answer with NaN, where the host can see it."""
     lengths, table, _ = step
@@ -130,6 +177,8 @@ def check_rows(
         return
     rows = min(len(table), len(ends))
     begins, _ = key_range(make_mask(geometry.window), ends - queries, ends)
+    if ranges is not None:
+        begins = _first_keys(ranges, np.broadcast_to(queries, ends.shape), ends)
     firsts = geometry.page_size * np.arange(table.shape[1])
     read = (firsts < ends[:rows, None]) & (firsts + geometry.page_size > begins[:rows, None])
     outside = np.argwhere(read & ((table[:rows] < 0) | (table[:rows] >= page_count)))

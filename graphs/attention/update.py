@@ -1,6 +1,7 @@
 """Carries a step's arguments to the device and plans. This is the per-step host path.
 
-It is always one launch. The usual step, a few hundred lengths and a few new pages, travels by
+It is one launch, and one more with `key_ranges`.
+ The usual step, a few hundred lengths and a few new pages, travels by
 value in the kernel's arguments. Whatever is larger goes through the ring.
 """
 
@@ -11,14 +12,16 @@ import numpy as np
 from stepgraph.graphs.attention.mirror import Mirror
 from stepgraph.graphs.attention.ring import Ring
 from stepgraph.graphs.attention.step import Step, check_limits, length_limit
-from stepgraph.graphs.checks import Indices
+from stepgraph.graphs.checks import Indices, on_device
 from stepgraph.kernels.attention.block_table import whole_table
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import INDEX_DTYPES, KINDS, VectorView
+from stepgraph.kernels.ranges.launch import with_key_ranges
 from stepgraph.runtime.arrays.dtypes import INT32, INT64, HostArray
 from stepgraph.runtime.arrays.libraries import FOREIGN
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.arrays.views import is_tensor
+from stepgraph.runtime.launch import Launch
 from stepgraph.runtime.lifetime import Footprint, usage_of
 from stepgraph.runtime.queue import Queue
 
@@ -131,22 +134,28 @@ class Updater:
         ):
             self._last_signatures = signatures
 
-    def update(self, queue: Queue, step: Step) -> None:
+    def update(self, queue: Queue, step: Step, key_ranges: Indices | None = None) -> None:
         lengths, table, queries = step
         self._last_signatures = None
         known = None if self._table_in_graph or queue.capturing else self._table_shape
         check_limits(step, self._geometry, known if table is None else table.shape)
+        ranges = None if key_ranges is None else on_device(queue.upload, key_ranges, "key_ranges")
         if not queue.capturing:
-            queue.use((*step, self._state.memory))
-            self._send(queue.stream, lengths, table, queries)
+            queue.use((*step, ranges, self._state.memory))
+            self._send(queue.stream, lengths, table, queries, ranges)
             return
         launch = self._state.launch(*step.on_device(queue.upload, self._state))
         if table is not None:
             self._table_in_graph, self._table_shape = True, table.shape
-        queue.submit(launch)
+        queue.submit(*with_key_ranges(launch, ranges))
 
     def _send(
-        self, stream: int, lengths: Indices, table: Indices | None, queries: Indices | None
+        self,
+        stream: int,
+        lengths: Indices,
+        table: Indices | None,
+        queries: Indices | None,
+        ranges: Strided | None = None,
     ) -> None:
         args, ring = self._arguments, self._ring
         if ring.end != (start := ring.start):
@@ -175,12 +184,23 @@ class Updater:
             args.progress = None
         else:
             args.progress, args.position = ring.progress, start
-        self._plan.run(stream)
+        if ranges is None:
+            self._plan.run(stream)
+        else:
+            self._plan_with_ranges(stream, ranges)
         ring.start = ring.end
         if table is not None:
             self._table_shape = table.shape
             if type(table) is np.ndarray:
                 self._mirror.remember()
+
+    def _plan_with_ranges(self, stream: int, ranges: Strided) -> None:
+        """On a copy of the arguments, so that the usual step has nothing to undo."""
+        plan, args = self._plan, type(self._arguments).from_buffer_copy(self._arguments)
+        copy = Launch(plan.template, plan.device, plan.grid, plan.block, args, cost=plan.cost)
+        copy.name, copy.writes_plan = plan.name, plan.writes_plan
+        for launch in with_key_ranges(copy, ranges):
+            launch.run(stream)
 
     def _values(self, given: Indices, stream: int) -> Any:
         if isinstance(given, Strided):

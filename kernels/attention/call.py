@@ -33,6 +33,7 @@ class Variant(NamedTuple):
     query_tokens: int = 0  # these three are only decode's
     page_size: int = 0
     ragged: bool = False
+    ranges: bool = False  # whether a step may have `key_ranges`. Only prefill has it
 
     def config(self) -> Config:
         """The members of `Config` that decode and prefill both have."""
@@ -49,7 +50,7 @@ def variant_of(geometry: Geometry, **others: Any) -> Variant:
     return Variant(geometry.dtype, geometry.kv_dtype, *sizes, **usual | others)
 
 
-def _with_one_head(mask: Strided | None) -> Strided | None:
+def with_one_head(mask: Strided | None) -> Strided | None:
     if mask is None:
         return None
     shaped = Strided.of(mask)
@@ -118,7 +119,7 @@ class LayerCall(NamedTuple):
             "v_pages": v_pages,
             "new_k": view(options.new_k),
             "new_v": view(options.new_v),
-            "tree_mask": view(_with_one_head(options.tree_mask)),
+            "tree_mask": view(with_one_head(options.tree_mask)),
             "results": results_of(view, options.out, lse=lse, sinks=sinks),
             "k_scale": vector_view(options.k_scale),
             "v_scale": vector_view(options.v_scale),

@@ -71,8 +71,13 @@ def read_lengths(args: Any) -> list[int]:
     return [*map(int, np.where((lengths < 0) | (lengths > room), -1, lengths))]
 
 
-def prepare_rows(args: Any, lengths: list[int], counts: list[int]) -> list[KeySpan]:
-    """Fills in `pages_needed`, flags the bad rows, and returns those that see a key."""
+def prepare_rows(
+    args: Any, lengths: list[int], counts: list[int], begins: list[int] | None = None
+) -> list[KeySpan]:
+    """Fills in `pages_needed`, flags the bad rows, and returns those that see a key.
+
+    The rows' keys start at `begins`, or else where the window does.
+    """
     table, needed = table_of(args.plan), pages_needed_of(args.plan)
     needed[:] = 0
     rows, mask = [], make_mask(args.window)
@@ -80,7 +85,7 @@ def prepare_rows(args: Any, lengths: list[int], counts: list[int]) -> list[KeySp
         if length < 0:
             needed[row], errors_of(args.plan)[row] = BAD_ROW, 1
         elif length and count:
-            begin = int(key_range(mask, length - count, length)[0])
+            begin = begins[row] if begins else int(key_range(mask, length - count, length)[0])
             columns = slice(begin // args.page_size, ceil_div(length, args.page_size))
             needed[row] = table[row, columns].max() + 1
             rows.append(KeySpan(row, begin, length, count))

@@ -26,17 +26,20 @@ def key_range(mask: Any, position: Any, length: Any) -> tuple[Any, Any]:
     return np.maximum(position - mask.window + 1, 0), end
 
 
+def tree_positions(tree: HostArray, length: int, keys: HostArray) -> tuple[HostArray, HostArray]:
+    """Of a row's last tokens, whose square `tree` says which see each other, and of `keys`."""
+    origin = length - len(tree)
+    tree = tree & (origin + np.arange(len(tree)) >= 0)
+    positions = max(origin, 0) + tree.sum(1) - tree.diagonal()
+    return positions, np.where(keys < origin, keys, positions[np.maximum(keys - origin, 0)])
+
+
 def tree_visibility(
     tree: HostArray, length: int, window: int, keys: HostArray
 ) -> tuple[HostArray, HostArray]:
-    """Whether each of a row's last tokens sees each of `keys`, and how far back that is.
-
-    `tree` is square, and says which of those tokens see each other.
-    """
+    """Whether each of a row's last tokens sees each of `keys`, and how far back that is."""
     origin = length - len(tree)
     live = origin + np.arange(len(tree)) >= 0
-    tree = tree & live
-    positions = max(origin, 0) + tree.sum(1) - tree.diagonal()
     new = np.maximum(keys - origin, 0)
-    distance = positions[:, None] - np.where(keys < origin, keys, positions[new])
+    distance = np.subtract.outer(*tree_positions(tree, length, keys))
     return ((keys < origin) | tree[:, new]) & (distance < window) & live[:, None], distance

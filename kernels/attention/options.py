@@ -6,10 +6,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from stepgraph.kernels.attention.kv_cache import KvCache
 from stepgraph.kernels.attention.kv_format import is_quantised, name_of
-from stepgraph.kernels.common.operands import KERNELS
+from stepgraph.kernels.common.operands import KERNELS, MAX_INT
+from stepgraph.kernels.common.user_score import Score, check_compiles, derivative_of, reads_data
 from stepgraph.runtime.arrays.checks import checked
 from stepgraph.runtime.arrays.dtypes import BOOL, FLOAT32, DType
-from stepgraph.runtime.arrays.strided import Strided
+from stepgraph.runtime.arrays.strided import Strided, is_dense
 from stepgraph.runtime.bindings import Named, Number, converted
 from stepgraph.runtime.jit.structs import read_constant
 from stepgraph.runtime.scalars import checked_number
@@ -33,6 +34,8 @@ class Options(NamedTuple, Generic[A]):
     k_scale: A | Number | None = None
     v_scale: A | Number | None = None
     tree_mask: A | None = None
+    score: Score | None = None
+    score_data: A | None = None
 
 
 def _number(value: Any, name: str, *, positive: bool = False) -> Number:
@@ -85,6 +88,55 @@ def _checked_tree(mask: Any, q: Strided, padded: bool) -> Strided | None:
     return found
 
 
+def _checked_slopes(slopes: Any, q: Strided, padded: bool) -> Strided | None:
+    """A ragged q does not show its rows, so then the slopes may have any number."""
+    if slopes is None:
+        return None
+    found, heads = checked(slopes, "alibi_slopes", q.place, [FLOAT32]), q.shape[-2]
+    rows = q.shape[:1] if padded or q.ndim == 4 else found.shape[:1] * (found.ndim == 2)
+    if found.shape not in ((heads,), (*rows, heads)):
+        batch = rows[0] if rows else "batch"
+        raise ValueError(
+            f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), got {found.shape}"
+        )
+    return found
+
+
+def _checked_score(given: Options[Any], q: Strided, backward: bool) -> Score | None:
+    """With only what this pass on this device uses, so that equal kernels are made once."""
+    score, device = given.score, q.place
+    if score is None:
+        if given.score_data is not None:
+            raise ValueError("score_data is for a score, but score is None")
+        return None
+    if not isinstance(score, Score):
+        raise TypeError(f"score must be a stepgraph.Score, got {type(score).__name__}")
+    if backward and score.derivative is None:
+        raise ValueError("for gradients, score must have a derivative")
+    if not device.is_gpu and score.cpu is None:
+        raise ValueError("on the CPU device, score must have a cpu function")
+    if device.is_gpu:
+        score = Score(score.expression, derivative=derivative_of(score) if backward else None)
+        check_compiles(score, device.properties.architecture)
+    elif not backward:
+        score = Score(score.expression, cpu=score.cpu)
+    if given.score_data is None and reads_data(score):
+        raise ValueError("score reads data, but score_data is None")
+    return score
+
+
+def _checked_score_data(data: Any, q: Strided) -> Strided | None:
+    if data is None:
+        return None
+    found = checked(data, "score_data", q.place, [FLOAT32])
+    if not is_dense(found) or found.size > MAX_INT:
+        raise ValueError(
+            f"score_data must be contiguous, with at most {MAX_INT:,} elements, got shape "
+            f"{found.shape} and strides {found.strides}"
+        )
+    return found
+
+
 def checked_options(
     given: Options[Any], q: Strided, cache: KvCache, *, backward: bool, padded: bool
 ) -> Options[Strided]:
@@ -109,8 +161,10 @@ def checked_options(
         scale=cache.head_dim**-0.5 if given.scale is None else _number(given.scale, "scale"),
         sinks=array(given.sinks, "sinks", [FLOAT32, dtype], (heads,)),
         soft_cap=None if cap is None else _number(cap, "soft_cap", positive=True),
-        alibi_slopes=array(given.alibi_slopes, "alibi_slopes", [FLOAT32], (heads,)),
+        alibi_slopes=_checked_slopes(given.alibi_slopes, q, padded),
         k_scale=k_scale,
         v_scale=v_scale,
         tree_mask=_checked_tree(given.tree_mask, q, padded),
+        score=_checked_score(given, q, backward),
+        score_data=_checked_score_data(given.score_data, q),
     )

@@ -17,7 +17,7 @@ from stepgraph.runtime.launch import Launch
 
 PLAN_THREADS = 256
 _MAX_ROW_BLOCKS = 1024
-_TABLE_SECTIONS = "table_shape", "errors", "table"
+_BORROWED = "table_shape", "errors", "table", "ranges", "row_ranges"  # by a second plan
 
 # The profiler sets it, so that a launch's cost reads an earlier step's copy of `memory`.
 snapshot_of: ContextVar[Callable[["PlanState"], Strided]] = ContextVar("snapshot_of")
@@ -36,7 +36,7 @@ def section_bytes(geometry: Geometry, **sizes: int) -> dict[str, int]:
 
 def second_plan_bytes(sections: dict[str, int]) -> int:
     """For the section "second": those of a plan that borrows its table."""
-    return sum(size for name, size in sections.items() if name not in _TABLE_SECTIONS)
+    return sum(size for name, size in sections.items() if name not in _BORROWED)
 
 
 class PlanState:
@@ -60,7 +60,9 @@ class PlanState:
         self.geometry = geometry
         self.memory = memory
         self.owner = owner
-        borrowed = {name: owner.sections[name] for name in _TABLE_SECTIONS} if owner else {}
+        borrowed = (
+            {name: x for name, x in owner.sections.items() if name in _BORROWED} if owner else {}
+        )
         own = {name: size for name, size in sections.items() if name not in borrowed}
         places = zip(own.items(), itertools.accumulate(own.values(), initial=0), strict=False)
         self.sections: dict[str, Strided] = borrowed | {

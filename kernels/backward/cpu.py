@@ -63,13 +63,16 @@ def gradients(variant: Variant, holds_keys: bool, first: bool, second: bool, arg
             q = tile.tokens.of(args.q, heads, variant.head_dim, variant.dtype)
             d_out = tile.tokens.of(args.d_out, heads, variant.value_dim, variant.dtype)
             lse, delta = _stats(args, tile.tokens)
-            blind = ~np.reshape(tile.seen.any(1), (-1, 1, 1))  # such queries may hold anything
+            blind = ~np.reshape(
+                tile.pairs.seen.any(1), (-1, 1, 1)
+            )  # such queries may hold anything
             q, d_out = (np.where(blind, 0, each.astype(FLOAT32)) for each in (q, d_out))
             products = softmax.by_head(q, keys[:, tile.keys].swapaxes(1, 2))
-            scores, derivative = scores_of(args.score, products, tile.distance)
-            p = np.where(tile.seen[:, None], np.exp(scores - lse), 0)
+            scores, derivative = scores_of(variant.score, args.score, products, tile.pairs)
+            seen = tile.pairs.seen[:, None] & (scores != -np.inf)
+            p = np.where(seen, np.exp(scores - lse), 0)
             d_p = softmax.by_head(d_out, values[:, tile.keys].swapaxes(1, 2))
-            d_products = args.score.scale * p * (d_p - delta) * derivative
+            d_products = np.where(seen, args.score.scale * p * (d_p - delta) * derivative, 0)
             if holds_keys:
                 dk[tile.keys] += _by_key(d_products, q, args.kv_heads)
                 dv[tile.keys] += _by_key(p, d_out, args.kv_heads)

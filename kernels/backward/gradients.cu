@@ -45,10 +45,26 @@ struct BackwardShared {
 };
 
 template <class C>
+Range keys_seen(const BackwardArguments& args, const WorkTile& work,
+                const Query<C::kGroup>& query) {
+  if ((C::kRanges || C::kScore) && !query.exists) return {};
+  if constexpr (C::kRanges) return range_at(args.plan.ranges, query.token);
+  return args.mask.keys(query.position, work.span.length);
+}
+
+// Of a streamed key. One that no held query sees may hold anything, so it has none.
+template <class C>
+Slot streamed_slot(const BackwardArguments& args, const WorkTile& work, int key) {
+  bool valid = key < work.end;
+  if (C::kRanges && work.gaps) valid &= work.ranges<C>().any_sees(args.plan.ranges, key);
+  return args.slot_of(work.row, key, valid);
+}
+
+template <class C>
 void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
   PipelineState<C::kHeldStages> held(shared.held_barriers);
   PipelineState<C::kStages> streamed(shared.streamed_barriers);
-  TileScheduler<C, C::kHoldsKeys> scheduler(args, shared.mailbox);
+  TileScheduler<C, C::kHoldsKeys, false, C::kRanges> scheduler(args, shared.mailbox);
   const int streamed_index = shared.streamed[0].first.own_row();
   for (WorkTile work = scheduler.first();; work = scheduler.next()) {
     const bool any = work.begin < work.end;
@@ -56,7 +72,7 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
     int index = work.begin + streamed_index;
     Slot slot = C::kHoldsKeys
                     ? args.slot_of(work.row, held_index, any && held_index < work.span.length)
-                    : args.slot_of(work.row, index, index < work.end);
+                    : streamed_slot<C>(args, work, index);
     const int stage = held.await_empty();
     if (threadIdx.x == 0) shared.work[stage] = work;
     if (any && C::kHoldsKeys) {
@@ -65,8 +81,7 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
     } else if (any) {
       // A query that sees nothing may hold anything.
       const Query<C::kGroup> query(work, held_index);
-      shared.held[stage].load_queries(args, query,
-                                      args.mask.keys(query.position, work.span.length).end > 0);
+      shared.held[stage].load_queries(args, query, keys_seen<C>(args, work, query).end > 0);
     }
     held.publish();
     if (work.row < 0) return;
@@ -74,8 +89,9 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
     for (int first = work.begin; first < work.end; first += C::kStreamed) {
       if constexpr (C::kHoldsKeys) {
         const Query<C::kGroup> query(work, index);
+        const bool sees = index < work.end && (!C::kRanges || keys_seen<C>(args, work, query).end);
         const int stage = streamed.await_empty();
-        shared.streamed[stage].load_queries(args, query, index < work.end);
+        shared.streamed[stage].load_queries(args, query, sees);
         if (streamed_index < C::kStreamed) {
           const auto* stats = stats_of<C::kGroup>(args, query.token, query.head);
           copy_or_zero(reinterpret_cast<uint4&>(shared.stats[stage][streamed_index]),
@@ -86,7 +102,7 @@ void produce(const BackwardArguments& args, BackwardShared<C>& shared) {
         const char* key = slot.in(args.k_pages, work.kv_head);
         const char* value = slot.in(args.v_pages, work.kv_head);
         index += C::kStreamed;
-        slot = args.slot_of(work.row, index, index < work.end);
+        slot = streamed_slot<C>(args, work, index);
         shared.streamed[streamed.await_empty()].load_keys(args, key, value);
       }
       streamed.publish();
@@ -105,14 +121,24 @@ void differentiate(const BackwardArguments& args, const WorkTile& work, int firs
   for (int i = 0; i < C::kStreamed / 2; ++i) {
     const int across = first + streamed_row(i), down = work.first + held_row(i / 2 % 2);
     const int key = C::kHoldsKeys ? down : across;
-    const int position = Query<C::kGroup>(work, C::kHoldsKeys ? across : down).position;
+    const Query<C::kGroup> query(work, C::kHoldsKeys ? across : down);
     const QueryStats& stats = C::kHoldsKeys ? streamed[streamed_row(i)] : own[i / 2 % 2];
     const float2 pair = reinterpret_cast<const float2&>(stats);
     float derivative;
-    const float score = rule.apply(scores[i], stats.slope, abs(position - key), derivative);
-    const bool seen = !kMasked || args.mask.keys(position, work.span.length).has(key);
+    float score = rule.apply(scores[i], stats.slope, abs(query.position - key), derivative);
+    bool seen = !kMasked || keys_seen<C>(args, work, query).has(key);
+    if constexpr (C::kScore) {
+      const ScoreSite site = {work.row, query.head, query.position, key};
+      if (seen || !C::kReadsData) {
+        derivative *= rule.rewrite_derivative(args.score, score, site);
+        score = kLog2E * rule.rewrite(args.score, score, site);
+      }
+      seen &= score != minus_infinity();
+    }
     scores[i] = seen ? power_of_two(score - pair.x) : 0;
     if constexpr (C::kFirstSums) d_scores[i] = scores[i] * (d_scores[i] - pair.y) * derivative;
+    // A held key that no query sees may hold anything, and so may a hidden score's derivative.
+    if ((C::kRanges || C::kScore) && !seen) d_scores[i] = 0;
   }
 }
 
@@ -122,8 +148,18 @@ bool needs_mask(const BackwardArguments& args, const WorkTile& work, int first) 
   const int key = C::kHoldsKeys ? held : first, keys = C::kHoldsKeys ? 64 : C::kStreamed;
   const int query = C::kHoldsKeys ? first : held, queries = C::kHoldsKeys ? C::kStreamed : 64;
   const auto seen_by = [&](int index) {
-    return args.mask.keys(Query<C::kGroup>(work, index).position, work.span.length);
+    return keys_seen<C>(args, work, Query<C::kGroup>(work, index));
   };
+  if constexpr (C::kRanges) {
+    bool partly = false;
+#pragma unroll
+    for (int i = 0; i < queries; i += 32) {
+      const Range seen = seen_by(query + i + threadIdx.x % min(queries, 32));
+      partly |= key < seen.begin || key + keys > seen.end;
+    }
+    return __any_sync(kAllLanes, partly);
+  }
+  if (C::kScore && query + queries > work.span.count * C::kGroup) return true;
   return key < seen_by(query + queries - 1).begin || key + keys > seen_by(query).end;
 }
 

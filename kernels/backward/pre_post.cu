@@ -5,6 +5,15 @@ namespace stepgraph::prefill {
 
 constexpr int kQueryLanes = 8;
 
+// The last row that starts at or before `token`.
+inline int row_of(const PrefillPlan& plan, int token) {
+  int row = 0;
+  for (int step = 1 << 31 - __clz(plan.max_batch); step; step /= 2) {
+    if (row + step < plan.max_batch && plan.spans[row + step].start <= token) row += step;
+  }
+  return row;
+}
+
 // Works out each query's stats, on kQueryLanes threads, and fills dq for tokens that no row has.
 template <class C>
 __global__ void prepare_backward(const __grid_constant__ BackwardArguments args) {
@@ -39,7 +48,8 @@ __global__ void prepare_backward(const __grid_constant__ BackwardArguments args)
       delta += __shfl_xor_sync(team, delta, distance);
     }
     if (lane > 0) continue;
-    const float slope = ScoreRule<C>::slope_of(args.score, head);
+    const float slope =
+        ScoreRule<C>::slope_of(args.score, C::kRowSlopes ? row_of(args.plan, token) : 0, head);
     *stats_of<C::kGroup>(args, token, head) = {kLog2E * lse, delta, slope};
   }
 }

@@ -17,8 +17,8 @@ from stepgraph.kernels.attention.cpu import (
     store_new,
     write_result,
 )
-from stepgraph.kernels.attention.mask import sees, tree_visibility
-from stepgraph.kernels.attention.score import scores_of
+from stepgraph.kernels.attention.mask import sees, tree_positions, tree_visibility
+from stepgraph.kernels.attention.score import Pairs, scores_of
 from stepgraph.kernels.attention.softmax import SoftmaxState
 from stepgraph.kernels.common.cpu import items_at, read_vector
 from stepgraph.kernels.common.operands import KERNELS
@@ -46,12 +46,13 @@ def _partial(args: Any, slot: int, shape: tuple[int, ...]) -> SoftmaxState:
     return SoftmaxState(stats[..., :1], stats[..., 1:], values)
 
 
-def _visibility(variant: Variant, args: Any, segment: Any) -> tuple[HostArray, HostArray]:
+def _visibility(variant: Variant, args: Any, segment: Any) -> Pairs:
     """scores.cuh's masks: whether each query token sees each key, and how far back it is."""
     first_new, queries = segment.length - segment.count, np.arange(variant.query_tokens)
     keys = np.arange(segment.begin, segment.end)
     in_use = (queries < segment.count) & (first_new + queries >= 0)
-    distance = first_new + queries[:, None] - keys
+    q_pos, k_pos = first_new + queries, keys
+    distance = q_pos[:, None] - keys
     seen = sees(args.mask, distance)
     if variant.tree:
         count = segment.count
@@ -59,7 +60,8 @@ def _visibility(variant: Variant, args: Any, segment: Any) -> tuple[HostArray, H
         seen[:count], distance[:count] = tree_visibility(
             tree, segment.length, args.mask.window, keys
         )
-    return seen & in_use[:, None], distance
+        q_pos[:count], k_pos = tree_positions(tree, segment.length, keys)
+    return Pairs(segment.row, seen & in_use[:, None], distance, q_pos, k_pos)
 
 
 def _attend(variant: Variant, args: Any, segment: Any, tokens: Tokens) -> SoftmaxState:
@@ -68,9 +70,9 @@ def _attend(variant: Variant, args: Any, segment: Any, tokens: Tokens) -> Softma
         store_new(variant, args, Tokens(segment.row, first - first_new, segment.end - first), first)
     keys, values = load_row(variant, args, segment.row, segment.begin, segment.end)
     q = tokens.of(args.q, args.query_heads, variant.head_dim, variant.dtype)
-    seen, distance = _visibility(variant, args, segment)
-    scores, _ = scores_of(args.score, softmax.by_head(q, keys.swapaxes(1, 2)), distance)
-    return softmax.partial_state(scores, seen, values)
+    pairs = _visibility(variant, args, segment)
+    scores, _ = scores_of(variant.score, args.score, softmax.by_head(q, keys.swapaxes(1, 2)), pairs)
+    return softmax.partial_state(scores, pairs.seen, values)
 
 
 def split(variant: Variant, args: Any) -> None:

@@ -15,11 +15,12 @@ class TileScores {
       : args(args), coord(coord), rule(args.score, k_scale) {
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
-      slopes[c] = rule.slope_of(args.score, coord.head_of(coord.query(c / 2, c % 2)));
+      if constexpr (!S::kRowSlopes) slopes[c] = rule.slope_of(args.score, 0, head_of(c));
     }
   }
 
   void enter(const Segment& segment) {
+    row = segment.row;
     begin = segment.begin;
     end = segment.end;
     first_new = segment.length - segment.count;
@@ -39,6 +40,7 @@ class TileScores {
     for (int c = 0; c < kColumns; ++c) {
       const int token = kSeveral ? coord.token_of(coord.query(c / 2, c % 2)) : 0;
       int position = first_new + token;
+      if constexpr (S::kRowSlopes) slopes[c] = rule.slope_of(args.score, row, head_of(c));
       if constexpr (S::kTree) {
         position = __shfl_sync(kAllLanes, new_position, token);
         new_seen[c] = __shfl_sync(kAllLanes, sees, token);
@@ -70,17 +72,23 @@ class TileScores {
                   (token < first_new || new_seen[c] >> (token - first_new & 31) & 1);
         }
         if constexpr (kSeveral) seen &= mask.sees(distance);
+        if constexpr (S::kScore) {
+          const ScoreSite site = {row, head_of(c), positions[c], position};
+          if (seen || !S::kReadsData) score = kLog2E * rule.rewrite(args.score, score, site);
+        }
         if (!seen) score = minus_infinity();
       }
     }
   }
 
  private:
+  int head_of(int c) const { return coord.head_of(coord.query(c / 2, c % 2)); }
+
   const SplitArguments& args;
   const ThreadCoord<S>& coord;
   const ScoreRule<S> rule;
   float slopes[kColumns];
-  int begin, end, first_new;
+  int row, begin, end, first_new;
   int positions[kColumns];      // of the queries; -1 for one that is not in use
   unsigned new_seen[kColumns];  // a bit for each new token
   int new_position;             // of new token `lane`

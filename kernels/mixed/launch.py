@@ -28,7 +28,7 @@ def _merge_template(limits: MixedLimits) -> Template:
 
 def mixed_templates(limits: MixedLimits, properties: Properties) -> list[Template]:
     """Those of the usual call."""
-    geometry, variant = limits.geometry, variant_of(limits.geometry)
+    geometry, variant = limits.geometry, variant_of(limits.geometry, ranges=limits.ranges)
     invariant = geometry.batch_invariant
     tiled = [forward_template(variant, properties, geometry.max_length, invariant=invariant)]
     tiled.append(store_template(variant))

@@ -71,22 +71,30 @@ class Planner {
     span.begin = max(span.begin, prefix_of(row).keys);
     return span;
   }
-  bool is_streamed(const Span& span) const { return args.streams && span.count == 1; }
+  // Decode's kernel takes a query whose keys run to the end of its row.
+  bool is_streamed(int row, const Span& span) const {
+    if (!args.streams || span.count != 1) return false;
+    return !ranged || span.length <= 0 || plan.row_ranges[row].widest == span.length - span.begin;
+  }
 
   KeySpan streamed(int row) const {
     const Span span = own_span(row);
-    if (!is_streamed(span) || span.length <= 0) return {};
+    if (!is_streamed(row, span) || span.length <= 0) return {};
     return {span.begin, span.length, 1, false};
   }
 
   int tiles_of(int tokens) const { return ceil_div(tokens * args.group, args.tile_queries); }
 
   TiledRow tiled(int row, const Span& span) const {
-    if (is_streamed(span) || !span.count) return {};
+    if (is_streamed(row, span) || !span.count) return {};
     const int length = max(span.length, 0), keys = length - span.begin;
     const int tile_tokens = min(ceil_div(args.tile_queries, args.group), span.count);
-    const int most = args.causal ? min(keys, args.window + tile_tokens) : keys;
-    const int fewest = args.causal ? max(length - span.count + tile_tokens, 0) : most;
+    int most = args.causal ? min(keys, args.window + tile_tokens) : keys;
+    int fewest = args.causal ? max(length - span.count + tile_tokens, 0) : most;
+    if (ranged && length) {
+      const prefill::RowRanges own = plan.row_ranges[row];
+      most = min(keys, own.widest + tile_tokens), fewest = own.narrowest + tile_tokens;
+    }
     const int chunks = args.costs.fewest_parts(span.begin, length);
     return {span.count, tiles_of(span.count),   min(fewest, most), most, keys,
             chunks,     prefix_of(row).keys > 0};
@@ -109,9 +117,10 @@ class Planner {
       const TiledRow own = tiled(row, span);
       const int at = scan<kThreads>(int(own.tiles > 0), count);
       if (own.tiles && at < kThreads) sample[at] = own;
-      if (is_streamed(span) && span.length > 0) own_keys += span.length - span.begin + row_keys();
+      if (is_streamed(row, span) && span.length > 0)
+        own_keys += span.length - span.begin + row_keys();
       if (row < plan.max_batch)
-        args.stream.token_ends[row] = is_streamed(span) ? span.start + 1 : 0;
+        args.stream.token_ends[row] = is_streamed(row, span) ? span.start + 1 : 0;
     }
     scan<kThreads>(own_keys, keys);
     if (!count) return {args.scheduler.workers, 0, 0x1p40f};
@@ -203,6 +212,7 @@ class Planner {
   const MixedPlanArguments& args;
   const prefill::PrefillPlan& plan;
   const int rows;
+  const bool ranged = is_ranged(args);
   PrefixTotals shared = {};
   int tiles = 0, splits = 0, items = 0, slots = 0, tasks = 0;  // numbered so far
 };

@@ -170,6 +170,11 @@ class ServingState(MixedState, LoopState):
     """That of `Attention`, in which a row with no starts has one query."""
 
     def check_loop(self) -> None:
+        if self.has_ranges:
+            raise ValueError(
+                "the last update gave key_ranges, but a loop plans from lengths alone: call "
+                "update(lengths) first, or record an update with key_ranges in the graph"
+            )
         if self.has_starts:
             raise ValueError(
                 "the last update gave query_starts, but a loop plans one query a row: call "

@@ -57,7 +57,7 @@ int common_pages(const unsigned* one, const unsigned* other, int stop) {
 }
 
 // For a block that has just stored `row`. Only whole pages of old tokens are shared, and only by a
-// row whose own queries leave room in a tile.
+// row whose own queries leave room in a tile. A step with `key_ranges` shares nothing.
 template <int kThreads>
 void link_row(const prefill::PrefillPlanArguments& args, RowPosts* posts, int row) {
   constexpr int kEach = kSharingRows / kThreads;
@@ -66,7 +66,8 @@ void link_row(const prefill::PrefillPlanArguments& args, RowPosts* posts, int ro
   };
   const KeySpan span = read_row(args, row);
   const int old = span.length - span.count;
-  const bool may = old >= kMinSharedKeys && 2ll * span.count * args.group <= args.tile_queries;
+  const bool may = old >= kMinSharedKeys && 2ll * span.count * args.group <= args.tile_queries &&
+                   !is_ranged(args);
   const int limit = may ? old / args.page_size : 0;
   const unsigned* own = pages_of(row);
   const int first_page = limit ? __ldcg(own) : 0;

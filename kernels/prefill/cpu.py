@@ -18,8 +18,9 @@ from stepgraph.kernels.attention.cpu import (
     store_new,
     write_result,
 )
-from stepgraph.kernels.attention.mask import key_range, sees, tree_visibility
-from stepgraph.kernels.attention.score import scores_of
+from stepgraph.kernels.attention.geometry import MAX_LENGTH
+from stepgraph.kernels.attention.mask import key_range, tree_positions, tree_visibility
+from stepgraph.kernels.attention.score import Pairs, scores_of
 from stepgraph.kernels.common.cpu import items_at, read_vector
 from stepgraph.kernels.common.operands import KERNELS
 from stepgraph.runtime.arrays.dtypes import BOOL, INT32, INT64, HostArray
@@ -28,14 +29,19 @@ from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.runtime.jit.structs import read_struct
 
 Span, Totals = (read_struct(KERNELS / "prefill/plan.cuh", name) for name in ("Span", "Totals"))
+RowRanges = read_struct(KERNELS / "prefill/plan.cuh", "RowRanges")
 _TILE_TOKENS = 64
 
 
 class Tile(NamedTuple):
     tokens: Tokens
-    keys: slice  # of those that its row sees
-    seen: HostArray  # [token, key]
-    distance: HostArray
+    keys: slice | HostArray  # among its row's from `begin` on: those that any of its queries sees
+    pairs: Pairs
+
+
+def ranges_of(plan: Any, start: int, count: int) -> HostArray:
+    """The snapshot of `key_ranges` for these tokens."""
+    return numpy_at(plan.ranges + 8 * start, (count, 2), INT32)
 
 
 def totals_of(problem: Any) -> Any:
@@ -62,35 +68,38 @@ def spare_tokens(problem: Any) -> tuple[Tokens, bool]:
     return Tokens(0, totals.tokens, max(0, problem.tokens - totals.tokens)), bool(totals.broken)
 
 
-def _tree_tiles(problem: Any, row: int, span: Any, tokens: int) -> Iterator[Tile]:
-    tree = Tokens(row, span.start, span.count).of(problem.tree_mask, 1, span.count, BOOL)[:, 0]
-    keys = np.arange(span.begin, span.length)
-    seen, distance = tree_visibility(tree, span.length, problem.mask.window, keys)
-    for first in range(0, span.count, tokens):
-        own = slice(first, first + tokens)
-        used = np.flatnonzero(seen[own].any(0))
-        some = slice(used[0], used[-1] + 1) if len(used) else slice(0)
-        yield Tile(
-            Tokens(row, span.start + first, len(seen[own])),
-            some,
-            seen[own, some],
-            distance[own, some],
-        )
+def _row_ranges(problem: Any, span: Any) -> tuple[HostArray, HostArray]:
+    """The first key that each of a row's queries sees, and the end of them."""
+    if totals_of(problem).ranged and span.length > 0:
+        begins, ends = ranges_of(problem.plan, span.start, span.count).T
+        return begins, ends
+    return key_range(problem.mask, np.arange(span.length - span.count, span.length), span.length)
 
 
 def tiles_of(problem: Any, row: int, span: Any, tokens: int = _TILE_TOKENS) -> Iterator[Tile]:
+    begins, ends = _row_ranges(problem, span)
+    ranged, tree = totals_of(problem).ranged, None
     if span.count <= problem.tree_tokens:
-        yield from _tree_tiles(problem, row, span, tokens)
-        return
+        tree = Tokens(row, span.start, span.count).of(problem.tree_mask, 1, span.count, BOOL)[:, 0]
     for first in range(0, span.count, tokens):
-        size = min(tokens, span.count - first)
-        positions = span.length - span.count + first + np.arange(size)
-        begins, ends = key_range(problem.mask, positions, span.length)
-        begin, end = begins[0], max(begins[0], ends[-1])
-        distance = positions[:, None] - np.arange(begin, end)
-        seen = sees(problem.mask, distance)
-        keys = slice(begin - span.begin, end - span.begin)
-        yield Tile(Tokens(row, span.start + first, size), keys, seen, np.abs(distance))
+        own = slice(first, first + tokens)
+        low, high = (begins[own].min(), ends[own].max()) if tree is None else (0, span.length)
+        keys = np.arange(max(low, span.begin), high)
+        seen = (begins[own, None] <= keys) & (keys < ends[own, None])
+        q_pos, k_pos = np.arange(span.length - span.count, span.length), keys
+        if tree is not None:
+            window = MAX_LENGTH if ranged else problem.mask.window
+            in_tree = tree_visibility(tree, span.length, window, keys)[0][own]
+            seen = seen & in_tree if ranged else in_tree
+            q_pos, k_pos = tree_positions(tree, span.length, keys)
+        used = np.flatnonzero(seen.any(0))
+        some: slice | HostArray = keys[used] - span.begin
+        if len(used) and used[-1] - used[0] < len(used):  # without gaps, nothing need be copied
+            some = slice(keys[used[0]] - span.begin, keys[used[-1]] + 1 - span.begin)
+        distance = q_pos[own, None] - k_pos[used]
+        distance = np.abs(distance) if tree is None else distance
+        pairs = Pairs(row, seen[:, used], distance, q_pos[own], k_pos[used])
+        yield Tile(Tokens(row, span.start + first, len(seen)), some, pairs)
 
 
 def store(variant: Variant, problem: Any) -> None:
@@ -109,7 +118,10 @@ def _attend_list(
     slots = np.divmod(table_of(problem.plan)[row, :length], problem.page_size)
     keys, values = (each[heads] for each in load_slots(variant, problem, slots))
     seen = np.ones((1, length), bool)
-    scores, _ = scores_of(problem.score, softmax.by_head(q, keys.swapaxes(1, 2)), seen)
+    unplaced = Pairs(row, seen, seen, seen[:, 0], seen[0])  # no score of a list has positions
+    scores, _ = scores_of(
+        variant.score, problem.score, softmax.by_head(q, keys.swapaxes(1, 2)), unplaced
+    )
     return softmax.partial_state(scores, seen, values)
 
 
@@ -152,8 +164,8 @@ def forward(variant: Variant, invariant: bool, problem: Any) -> None:
         for tile in tiles_of(problem, tokens.row, span, 1 if invariant else _TILE_TOKENS):
             q = tile.tokens.of(problem.q, problem.query_heads, variant.head_dim, variant.dtype)
             products = softmax.by_head(q, keys[:, tile.keys].swapaxes(1, 2))
-            scores, _ = scores_of(problem.score, products, tile.distance)
-            state = softmax.partial_state(scores, tile.seen, values[:, tile.keys])
+            scores, _ = scores_of(variant.score, problem.score, products, tile.pairs)
+            state = softmax.partial_state(scores, tile.pairs.seen, values[:, tile.keys])
             write_result(results, tile.tokens, state, variant.dtype)
 
 
@@ -172,10 +184,25 @@ def _starts(args: Any) -> list[int]:
     return [*map(int, starts)]
 
 
-def plan(args: Any) -> None:
+def given_spans(args: Any) -> tuple[list[int], list[int], list[int]]:
+    """The starts, with the end; the counts; and the lengths. Any may be -1, as in spans.cuh."""
     batch, starts = args.plan.max_batch, _starts(args)
     lengths = read_lengths(args)
     lengths += [0] * (batch - len(lengths))
+    if args.even_rows >= 0:
+        lengths[args.even_rows :] = [-1 if each else 0 for each in lengths[args.even_rows :]]
+    return starts, [-1 if a < 0 or b < a else b - a for a, b in pairwise(starts)], lengths
+
+
+def plan(args: Any) -> None:
+    batch, (starts, counts, lengths), begins = args.plan.max_batch, given_spans(args), None
+    if ranged := items_at(args.owner, Totals)[0].ranged if args.owner else args.ranged:
+        rows = items_at(args.plan.row_ranges, RowRanges)[:batch]
+        begins = [each.begin for each in rows]
+        for row, own in enumerate(rows):
+            fits = (own.start, own.count) == (starts[row], counts[row])
+            if lengths[row] > 0 and counts[row] > 0 and not fits:
+                lengths[row] = -1
     if args.snapshot:
         snapshot = numpy_at(args.snapshot, (batch,), INT32)
         snapshot[:] = lengths
@@ -183,10 +210,8 @@ def plan(args: Any) -> None:
             snapshot[: args.rows] = -1
     if args.own_pages:
         table_of(args.plan)[:, 0] = np.arange(batch)
-    if args.even_rows >= 0:
-        lengths[args.even_rows :] = [-1 if each else 0 for each in lengths[args.even_rows :]]
-    counts = [-1 if a < 0 or b < a else b - a for a, b in pairwise(starts)]
-    live = {row.number: row for row in prepare_rows(args, lengths, [max(x, 0) for x in counts])}
+    found = prepare_rows(args, lengths, [max(x, 0) for x in counts], begins)
+    live = {row.number: row for row in found}
     spans, tiles, key_tiles = items_at(args.plan.spans, Span), 0, 0
     for number, count in enumerate(counts):
         row = live.get(number)
@@ -196,4 +221,6 @@ def plan(args: Any) -> None:
         if row and args.tile_keys:
             key_tiles += ceil_div(row.length - begin, args.tile_keys)
     totals = Totals(args.rows, starts[-1], tiles, key_tiles, first_spare=starts[-1])
-    items_at(args.plan.totals, Totals)[0] = Totals(args.rows, broken=1) if -1 in counts else totals
+    totals = Totals(args.rows, broken=1) if -1 in counts else totals
+    totals.ranged = ranged
+    items_at(args.plan.totals, Totals)[0] = totals

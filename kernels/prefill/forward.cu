@@ -226,7 +226,14 @@ __global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
         blockIdx.x * kThreads + threadIdx.x - kWarpgroup, gridDim.x * kThreads);
     Consumer<S>(problem, shared).run();
   };
-  specialize_warps<S>([&] { produce(problem, shared); }, consume);
+  // A recording may meet steps with and without `key_ranges`. Each kind has a producer of its own.
+  const auto produce_step = [&] {
+    if constexpr (S::kRanges) {
+      if (totals.ranged) return produce<S, true>(problem, shared);
+    }
+    produce<S, false>(problem, shared);
+  };
+  specialize_warps<S>(produce_step, consume);
 }
 
 }  // namespace stepgraph::prefill

@@ -33,7 +33,8 @@ def _forward_template(
     variant: Variant, properties: Properties, flush: int, invariant: bool
 ) -> Template:
     tiling = forward_tiling(variant, properties)
-    own = {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
+    own = variant.score.config(invariant)
+    own |= {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
     own["kPrefetch"] = variant.layout is KvLayout.CONTIGUOUS and variant.latent
     file, config = KERNELS / "prefill/forward.cu", config_of(variant, tiling) | own
     cpu_kernel = functools.partial(cpu.forward, variant, invariant)
@@ -50,7 +51,9 @@ def forward_template(
 
 @functools.cache
 def store_template(variant: Variant) -> Template:
-    if variant != (plain := variant._replace(group=1, score=ScoreVariant(), tree=False)):
+    if variant != (
+        plain := variant._replace(group=1, score=ScoreVariant(), tree=False, ranges=False)
+    ):
         return store_template(plain)
     cpu_kernel, config = functools.partial(cpu.store, variant), config_of(variant)
     return Template(KERNELS / "prefill/store.cu", "store_tokens", Problem, cpu_kernel, config)

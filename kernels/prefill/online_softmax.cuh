@@ -26,6 +26,7 @@ struct OnlineSoftmax {
   Range keys;  // in a draft tree, those that are not new
   const TreePositions tree;
   unsigned long long new_seen = 0;  // a bit for each of its tokens
+  int row, head;
   float slope;
   float max = kLowest;
   float total;    // of this thread's keys alone
@@ -43,8 +44,25 @@ struct OnlineSoftmax {
     const auto own = query();
     position = own.position;
     keys = problem.mask.keys(position, work.span.length);
-    slope = rule.slope_of(problem.score, own.head);
+    row = own.row, head = own.head;
+    slope = rule.slope_of(problem.score, row, head);
     if constexpr (S::kTree) enter_tree(tree_of(problem, own.row));
+    if (S::kRanges && work.ranged) enter_range(own);
+    if (S::kReadsData && !own.exists) keys = {}, new_seen = 0;
+  }
+
+  // A query that does not exist takes the last one's range, so that it makes no tile need a mask.
+  // In a draft tree a query sees what both its range and its line allow.
+  void enter_range(const Query<S::kGroup>& own) {
+    keys = range_at(problem.plan.ranges, min(own.token, work.span.start + work.span.count - 1));
+    if constexpr (S::kTree) {
+      const auto below = [&](int key) {
+        const int tokens = ::max(key - tree.origin, 0);
+        return tokens < kMaxTreeTokens ? (1ull << tokens) - 1 : ~0ull;
+      };
+      new_seen &= below(keys.end) & ~below(keys.begin);
+      keys.end = min(keys.end, tree.origin);
+    }
   }
 
   // A shared prefix has no new tokens, but its queries' depths still count.
@@ -55,7 +73,8 @@ struct OnlineSoftmax {
       position = first_new + lines.depth(line, token);
       keys = {problem.mask.keys(position, 0).begin, min(first_new, work.span.length)};
     }
-    if (!work.shared) new_seen = tree.in_window(line, lines.count, position, problem.mask.window);
+    const int window = S::kRanges && work.ranged ? kMaxInt : problem.mask.window;
+    if (!work.shared) new_seen = tree.in_window(line, lines.count, position, window);
   }
 
   Query<S::kGroup> query() const {
@@ -79,6 +98,12 @@ struct OnlineSoftmax {
     return key < tree.origin ? abs(position - key) : position - in_tree;
   }
 
+  int position_of(int key) const {
+    if constexpr (!S::kTree) return key;
+    const int in_tree = tree.of(key - tree.origin);
+    return key < tree.origin ? key : in_tree;
+  }
+
   bool sees(int key) const {
     const unsigned token = key - tree.origin;
     return keys.has(key) | (S::kTree && token < kMaxTreeTokens && new_seen >> token & 1);
@@ -89,6 +114,17 @@ struct OnlineSoftmax {
       score = rule.apply(score, slope, distance_to(first + key));
     });
     factor = 1;
+  }
+
+  // Through the user's expression, which must not read its data for a key that is hidden.
+  template <bool kGuarded>
+  void rewrite(int first, Scores& scores) {
+    each(scores, [&](float& score, int key) {
+      const ScoreSite site = {row, head, position, position_of(first + key)};
+      if (!kGuarded || sees(first + key)) score = rule.rewrite(problem.score, score, site);
+    });
+    factor = kLog2E;
+    if constexpr (S::kInvariant) apply_factor(scores);
   }
 
   void apply_mask(int first, Scores& scores) const {
@@ -234,15 +270,23 @@ struct Accumulator {
   // Turns a tile's products into weights. In the usual tile the scale costs nothing, since it joins
   // the subtraction of the maximum. That rounds differently, so batch invariance does without it.
   __forceinline__ void exponentiate(int first, float (&scores)[S::kScores]) {
-    constexpr bool kLinear = !S::kSoftCap && !S::kAlibi && !S::kInvariant;
+    constexpr bool kLinear = !S::kSoftCap && !S::kAlibi && !S::kScore && !S::kInvariant;
+    constexpr bool kFused = kLinear || (S::kScore && !S::kInvariant);
     both([](auto& half) { half.factor = kLinear ? half.rule.apply(1, 0, 0) : 1; });
     const bool usual = __all_sync(kAllLanes, fminf(upper.factor, lower.factor) > 0 &&
                                                  upper.sees_all(first) && lower.sees_all(first));
     if (!kLinear || !usual) both([&](auto& half) { half.score(first, scores); });
+    if constexpr (S::kScore) {
+      if (S::kReadsData && !usual) {
+        both([&](auto& half) { half.template rewrite<true>(first, scores); });
+      } else {
+        both([&](auto& half) { half.template rewrite<false>(first, scores); });
+      }
+    }
     if (!usual) both([&](auto& half) { half.apply_mask(first, scores); });
     both([&](auto& half) { half.update_max(scores); });
     // The maximum was rounded and a fused product is not. For huge scores the difference overflows.
-    if (kLinear && __any_sync(kAllLanes, fmaxf(fabsf(upper.max), fabsf(lower.max)) > 0x1p16f)) {
+    if (kFused && __any_sync(kAllLanes, fmaxf(fabsf(upper.max), fabsf(lower.max)) > 0x1p16f)) {
       both([&](auto& half) { half.apply_factor(scores); });
     }
     both([&](auto& half) { half.exponentiate(scores); });

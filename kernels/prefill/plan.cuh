@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../attention/block_table.cuh"
+#include "../ranges/ranges.cuh"
 
 namespace stepgraph::prefill {
 
@@ -53,6 +54,7 @@ struct Totals {
   int splits;
   int split_items;
   int workers;  // the blocks that take work; 0 for all
+  int ranged;   // whether the step has `key_ranges`
 };
 
 struct PrefillPlan : BlockTable {
@@ -61,6 +63,10 @@ struct PrefillPlan : BlockTable {
   Split* splits;    // optional
   Member* members;  // optional
   int head_rows;    // if not 0, each KV head has rows of its own, this many after the last head's
+  int row_tiles;    // of `tile_queries`
+  int2* ranges;     // optional: the snapshot of `key_ranges`, by token
+  RowRanges* row_ranges;
+  int2* tile_queries;  // for a backward pass: [row, tile of keys], the row's queries that see it
 };
 
 // With batch invariance a row's keys are cut at the multiples of this, whoever attends to them.

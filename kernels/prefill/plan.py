@@ -4,13 +4,15 @@ import ctypes
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from stepgraph.kernels.attention.block_table import TableChange, whole_table
 from stepgraph.kernels.attention.geometry import Geometry
 from stepgraph.kernels.attention.step import PLAN_THREADS, PlanState, section_bytes
 from stepgraph.kernels.common.operands import KERNELS, KINDS, MAX_INT, VectorView, vector_view
 from stepgraph.kernels.prefill import cpu
-from stepgraph.kernels.prefill.cpu import Span, Totals
-from stepgraph.runtime.arrays.dtypes import INT32
+from stepgraph.kernels.prefill.cpu import RowRanges, Span, Totals
+from stepgraph.runtime.arrays.dtypes import INT32, INT64, HostArray
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.cuda.memory import ceil_div
@@ -36,6 +38,7 @@ class Limits:
     tile_queries: int
     tile_keys: int = 0
     room: int = 0  # for queries in each row, if q is padded
+    ranges: bool = False  # whether a step may have `key_ranges`
 
     def __post_init__(self) -> None:
         geometry = self.geometry
@@ -44,14 +47,21 @@ class Limits:
                 f"max_tokens, or the tokens of q, times query_heads must be at most "
                 f"{MAX_QUERIES:,}, got {self.max_tokens:,} and {geometry.query_heads}"
             )
-        row_tiles = ceil_div(geometry.max_length, self.tile_keys) if self.tile_keys else 0
-        if geometry.max_batch * row_tiles * geometry.kv_heads > MAX_INT // 2:
+        if geometry.max_batch * self.row_tiles * geometry.kv_heads > MAX_INT // 2:
             raise ValueError("block_table has too many rows and columns for a backward pass")
+
+    @property
+    def row_tiles(self) -> int:
+        """Of keys, at the most."""
+        return ceil_div(self.geometry.max_length, self.tile_keys) if self.tile_keys else 0
 
     @property
     def sections(self) -> dict[str, int]:
         batch = self.geometry.max_batch
         own = {"totals": ctypes.sizeof(Totals), "spans": batch * ctypes.sizeof(Span)}
+        if self.ranges:
+            own |= {"ranges": 8 * self.max_tokens, "row_ranges": batch * ctypes.sizeof(RowRanges)}
+            own["tile_queries"] = 8 * batch * self.row_tiles
         return section_bytes(self.geometry, **own, snapshot=4 * batch)
 
     @property
@@ -64,10 +74,11 @@ class PrefillState(PlanState):
 
     queries_name = "query_starts"
     has_starts = False  # whether the last update gave them
+    has_ranges = False
 
     def __init__(self, limits: Limits, memory: Strided, owner: PlanState | None = None) -> None:
         super().__init__(limits.geometry, memory, PrefillPlan, limits.sections, owner)
-        self.limits = limits
+        self.limits, self.plan.row_tiles = limits, limits.row_tiles
 
     def launch(
         self,
@@ -95,7 +106,8 @@ class PrefillState(PlanState):
         snapshot = self.owner.sections["snapshot"].part(
             0, (rows := self.geometry.max_batch,), INT32
         )
-        return self._launch(q, lengths=vector_view(snapshot), rows=rows)
+        totals = self.owner.sections["totals"]
+        return self._launch(q, lengths=vector_view(snapshot), rows=rows, owner=totals)
 
     def unpaged_launch(self, q: Strided, length: int) -> Launch:
         """Row r of `q` has `length` keys, in page r."""
@@ -111,6 +123,12 @@ class PrefillState(PlanState):
         """
         rows = enumerate(self.download("spans", Span)[: self.geometry.max_batch])
         return [(row, x, x.length) for row, x in rows if x.count > 0 and x.length > 0]
+
+    def download_ranges(self) -> HostArray | None:
+        """The step's `key_ranges` by token, cut to their rows, if it has any."""
+        if not self.limits.ranges or not self.download("totals", Totals)[0].ranged:
+            return None
+        return np.array(self.download("ranges", ctypes.c_int32), INT64).reshape(-1, 2)
 
     def _planner(self) -> tuple[Template, dict[str, Any]]:
         """The kernel, and the arguments that only it has."""

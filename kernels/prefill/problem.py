@@ -13,7 +13,7 @@ from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import MAX_INT, TensorView
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.tiling import Tiling
-from stepgraph.runtime.arrays.dtypes import DS_MLA
+from stepgraph.runtime.arrays.dtypes import DS_MLA, HostArray
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import bind_first
 from stepgraph.runtime.jit.template import Config
@@ -41,19 +41,24 @@ class PrefillCall:
     def variant(self, *others: Strided | None, listed: bool = False) -> Variant:
         aligned = self.layer.layout(CHUNK_BYTES, *others) is KvLayout.CONTIGUOUS
         layout = KvLayout.CONTIGUOUS if aligned else KvLayout.STRIDED  # none is for the classic one
-        return self.layer.variant(self.state.geometry, layout, listed=listed)
+        ranges = self.state.limits.ranges
+        return self.layer.variant(self.state.geometry, layout, listed=listed, ranges=ranges)
 
     def cost(self, query_columns: int, product_columns: int) -> Cost:
         """Of a pass that reads the visible keys and values, moves `query_columns` elements for each
         query, and does `product_columns` multiply-adds for each key that a query sees.
         """
         q, mask = self.layer.q, make_mask(self.state.geometry.window, self.causal)
-        rows, pairs = self.state.tiled_rows(), 0
-        for _, span, end in rows:
+        rows, ranges, pairs, read = self.state.tiled_rows(), self.state.download_ranges(), 0, []
+        for row, span, end in rows:
             positions = np.arange(span.length - span.count, span.length)
             begins, ends = key_range(mask, positions, end)
+            if ranges is None:
+                read.append((row, span.begin, end))
+            else:
+                begins, ends = ranges[span.start : span.start + span.count].T
+                read += [(row, *run) for run in _runs(begins, ends)]
             pairs += int(np.maximum(ends - begins, 0).sum())
-        read = [(row, span.begin, end) for row, span, end in rows]
         keys = self.state.distinct_keys(read, self.layer.cache.page_size)
         tokens = sum(span.count for _, span, _ in rows)
         queries = tokens * q.shape[-2] * query_columns * q.dtype.itemsize
@@ -72,13 +77,21 @@ class PrefillCall:
         }
 
 
+def _runs(begins: HostArray, ends: HostArray) -> list[list[int]]:
+    """The union of some ranges, as ranges that do not touch."""
+    size = ends.max() + 1
+    seen = np.cumsum(np.bincount(begins, minlength=size) - np.bincount(ends, minlength=size)) > 0
+    runs: list[list[int]] = np.flatnonzero(np.diff(seen, prepend=False)).reshape(-1, 2).tolist()
+    return runs
+
+
 def token_count(q: Strided) -> int:
     return math.prod(q.shape[:-2])
 
 
 def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
     aligned = variant.layout is KvLayout.CONTIGUOUS
-    config = variant.config() | {"kAligned": aligned}
+    config = variant.config() | {"kAligned": aligned, "kRanges": variant.ranges}
     if tiling is None:
         return config
     asynchronous = aligned and variant.dtype == variant.kv_dtype

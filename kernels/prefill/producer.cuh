@@ -6,7 +6,7 @@
 namespace stepgraph::prefill {
 
 // Where the keys of a work item's tiles are, for the rows that this thread looks up.
-template <class S>
+template <class S, bool kRanged>
 class TileCursor {
  public:
   TileCursor(const Problem& problem, const WorkTile& work)
@@ -14,6 +14,7 @@ class TileCursor {
         row(work.row),
         kv_head(work.kv_head),
         keys{work.begin, work.end},
+        with_gaps(kRanged && work.gaps ? work.ranges<S>() : TileRanges{}),
         key(S::first_key(work) + S::KeyTile::own_row()) {
     seek();
   }
@@ -38,7 +39,8 @@ class TileCursor {
 
  private:
   void seek() {
-    const bool valid = key < keys.end && (!S::kInvariant || key >= keys.begin);
+    bool valid = key < keys.end && (!S::kInvariant || key >= keys.begin);
+    if (kRanged && with_gaps.count) valid &= with_gaps.any_sees(problem.plan.ranges, key);
     ahead =
         valid ? problem.plan.slot_of(row, key, S::kListed ? 1 : problem.page_size) : Slot{0, -1};
   }
@@ -53,6 +55,7 @@ class TileCursor {
   const Problem& problem;
   const int row, kv_head;
   const Range keys;
+  const TileRanges with_gaps;  // none, unless a key may be in none of them
   int key;
   Slot ahead;
 };
@@ -99,7 +102,7 @@ class TileRing {
   Scales scales;
 };
 
-template <class S>
+template <class S, bool kRanged>
 void produce(const Problem& problem, ForwardShared<S>& shared) {
   // A tile that waits to be widened holds its stage, so a ring needs a stage more than the lag.
   constexpr int kLag = S::kCopied || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
@@ -107,10 +110,10 @@ void produce(const Problem& problem, ForwardShared<S>& shared) {
   static_assert(kLag <= 2);
   PipelineState<S::kHeldStages> queries(shared.query_barriers);
   TileRing<S, kLag> keys(shared.key_barriers), values(shared.value_barriers);
-  TileScheduler<S, false, true> scheduler(problem, shared.mailbox);
+  TileScheduler<S, false, true, kRanged> scheduler(problem, shared.mailbox);
   int index = 0;
   for (WorkTile work = scheduler.first();; work = scheduler.next()) {
-    TileCursor<S> cursor(problem, work);
+    TileCursor<S, kRanged> cursor(problem, work);
     const int tiles = max(ceil_div(work.end - S::first_key(work), S::kStreamed), 0);
     const char* query = nullptr;
     if (tiles)

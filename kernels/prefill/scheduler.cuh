@@ -15,8 +15,18 @@ struct WorkTile {
   int begin, end;  // of the streamed ones
   bool bad;
   bool shared;  // the queries are the `span.count` members from `span.start` on
+  bool ranged;  // its mask is the step's `key_ranges`
+  bool gaps;    // among the streamed keys may be some that no held query sees
   int slot;     // of the partial result of the first token, or past each member's; else -1
   int stride;
+
+  // Of the held queries.
+  template <class Config>
+  TileRanges ranges() const {
+    const unsigned token = first / Config::kGroup;
+    const int end = min(ceil_div(first + Config::kHeld, Config::kGroup), span.count);
+    return {int(span.start + token), int(end - token)};
+  }
 };
 
 // One of a KV head's queries in a row.
@@ -53,7 +63,7 @@ struct Query {
 
 // The producer's source of work. Rows come in order, so that the blocks share a row's pages in L2,
 // and within a row the longest tiles come first.
-template <class Config, bool kHoldsKeys, bool kForward = false>
+template <class Config, bool kHoldsKeys, bool kForward = false, bool kRanged = false>
 class TileScheduler {
   static constexpr int kHeld = Config::kHeld, kGroup = Config::kGroup;
 
@@ -105,8 +115,14 @@ class TileScheduler {
     constexpr auto kFirst = kHoldsKeys ? &Span::first_key_tile : &Span::first_tile;
     const int row = find_entry<kFirst>(problem.plan.spans, problem.plan.max_batch, tile);
     const Span span = problem.plan.spans[row];
-    WorkTile work = {span, row, kv_head, 0, 0, 0, false, false, -1, 0};
-    if constexpr (kHoldsKeys) {
+    WorkTile work = {span, row, kv_head, 0, 0, 0, false, false, kRanged, false, -1, 0};
+    if constexpr (kHoldsKeys && kRanged) {
+      const PrefillPlan& plan = problem.plan;
+      const int own = tile - span.first_key_tile;
+      const Range queries = range_at(plan.tile_queries + 1ll * row * plan.row_tiles, own);
+      work.first = span.begin + own * kHeld;
+      work.begin = queries.begin * kGroup, work.end = queries.end * kGroup;
+    } else if constexpr (kHoldsKeys) {
       work.first = span.begin + (tile - span.first_key_tile) * kHeld;
       const int last = min(work.first + kHeld, span.length) - 1;
       const int first_new = span.length - span.count;
@@ -125,9 +141,18 @@ class TileScheduler {
         plan.splits[find_entry<&Split::first_item>(plan.splits, plan.totals->splits, item)];
     const unsigned within = item - split.first_item, tiles = ceil_div(split.tokens * kGroup, kHeld);
     const int part = within / tiles, row = split.row + kv_head * plan.head_rows;
-    WorkTile work = {
-        plan.spans[row],   row,         kv_head, 0, 0, 0, false, split.first_member >= 0,
-        split.slot + part, split.stride};
+    WorkTile work = {plan.spans[row],
+                     row,
+                     kv_head,
+                     0,
+                     0,
+                     0,
+                     false,
+                     split.first_member >= 0,
+                     kRanged,
+                     false,
+                     split.slot + part,
+                     split.stride};
     if (work.shared) work.span = {split.first_member, split.tokens, split.end, 0, 0, 0};
     hold_queries(work, within % tiles);
     if (work.shared) work.begin = 0, work.end = split.end;
@@ -144,6 +169,12 @@ class TileScheduler {
     const Span& span = work.span;
     const int queries = span.count * kGroup, first_new = span.length - span.count;
     work.first = (ceil_div(queries, kHeld) - 1 - tile) * kHeld;
+    if constexpr (kRanged) {
+      const Range keys = work.ranges<Config>().hull(problem.plan.ranges, work.gaps);
+      // The snapshot may have nothing of an empty row.
+      if (span.length > 0) work.begin = keys.begin, work.end = keys.end;
+      return;
+    }
     const int last = min(work.first + kHeld, queries) - 1;
     work.begin = max(problem.mask.keys(first_new + work.first / kGroup, span.length).begin, 0);
     work.end = problem.mask.keys(first_new + last / kGroup, span.length).end;

@@ -6,6 +6,12 @@
 
 namespace stepgraph::prefill {
 
+struct GivenRanges {
+  TensorView pairs;  // with first and end for the element
+  int kind;
+  int tokens;
+};
+
 struct PrefillPlanArguments : StepParams {
   PrefillPlan plan;
   int* snapshot;  // optional: the lengths for an even q that comes later. With starts, none fits
@@ -17,8 +23,15 @@ struct PrefillPlanArguments : StepParams {
   int own_pages;  // row r has page r alone, as in a batch that is not paged
   int group;
   int tile_queries;
-  int tile_keys;  // 0 if there is no backward pass
+  int tile_keys;           // 0 if there is no backward pass
+  int ranged;              // whether a snapshot of `key_ranges` was just taken
+  const Totals* owner;     // of a second plan: those of the first, which say that instead
+  GivenRanges key_ranges;  // for ranges/snapshot.cu
 };
+
+inline bool is_ranged(const PrefillPlanArguments& args) {
+  return args.owner ? args.owner->ranged : args.ranged;
+}
 
 // -1 if it is missing or out of range.
 inline int read_start(const PrefillPlanArguments& args, int row) {
@@ -30,7 +43,7 @@ inline int read_start(const PrefillPlanArguments& args, int row) {
 }
 
 // A `count` of -1 breaks the step.
-inline Span read_span(const PrefillPlanArguments& args, int row) {
+inline Span read_given_span(const PrefillPlanArguments& args, int row) {
   const int start = read_start(args, row), stop = read_start(args, row + 1);
   int length = read_length(args, row);
   if (args.room) {
@@ -42,9 +55,26 @@ inline Span read_span(const PrefillPlanArguments& args, int row) {
   return {start, start < 0 || stop < start ? -1 : stop - start, length};
 }
 
+// A row is bad if the snapshot of `key_ranges` is not of its queries.
+inline Span read_span(const PrefillPlanArguments& args, int row) {
+  Span span = read_given_span(args, row);
+  span.begin = key_span(span.length, max(span.count, 0), args.window).begin;
+  if (is_ranged(args) && span.length > 0 && span.count > 0) {
+    const RowRanges own = args.plan.row_ranges[row];
+    const bool fits = own.start == span.start && own.count == span.count;
+    span.begin = fits ? own.begin : 0;
+    if (!fits) span.length = -1;
+  }
+  return span;
+}
+
+inline KeySpan keys_of(const Span& span) {
+  if (span.length <= 0 || span.count <= 0) return {0, 0, 0, span.length < 0};
+  return {span.begin, span.length, span.count, false};
+}
+
 inline KeySpan read_row(const PrefillPlanArguments& args, int row) {
-  const Span span = read_span(args, row);
-  return key_span(span.length, max(span.count, 0), args.window);
+  return keys_of(read_span(args, row));
 }
 
 template <int kThreads>
@@ -68,9 +98,8 @@ void number_tiles(const PrefillPlanArguments& args) {
     Span span = index < plan.max_batch ? read_span(args, index) : Span{};
     broken |= span.count < 0;
     const int count = max(span.count, 0);
-    const KeySpan row = key_span(span.length, count, args.window);
+    const KeySpan row = keys_of(span);
     const int keys = row.length - row.begin;
-    span.begin = row.begin;
     span.first_tile = scan<kThreads>(ceil_div(count * args.group, args.tile_queries), tiles);
     span.first_key_tile =
         scan<kThreads>(args.tile_keys ? ceil_div(keys, args.tile_keys) : 0, key_tiles);
@@ -86,6 +115,7 @@ void number_tiles(const PrefillPlanArguments& args) {
   Totals totals = {args.rows, tokens, tiles, key_tiles, 0, 0, min(first_padding, tokens),
                    args.room};
   if (broken) totals = {args.rows, 0, 0, 0, 1};
+  totals.ranged = is_ranged(args);
   *plan.totals = totals;
 }
 

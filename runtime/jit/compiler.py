@@ -28,6 +28,7 @@ class Source:
     entry: str  # the kernel, as a C++ expression
     folders: tuple[Path, ...] = ()  # searched before CUTLASS's and CUDA's
     name: str = "kernel.cu"  # in error messages
+    options: tuple[str, ...] = ()  # further ones for NVRTC
 
 
 def _logged(pattern: str) -> "cached_property[int]":
@@ -60,7 +61,8 @@ def _own_headers(text: bytes, folders: tuple[Path, ...], found: dict[Path, bytes
 def _cache_key(source: Source, architecture: str, kind: str) -> str:
     headers: dict[Path, bytes] = {}
     _own_headers(source.text.encode(), source.folders, headers)
-    inputs = toolchain().fingerprint, _OPTIONS, kind, source.text, source.entry, [*headers.values()]
+    options = _OPTIONS + source.options
+    inputs = toolchain().fingerprint, options, kind, source.text, source.entry, [*headers.values()]
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     return f"{re.sub(r'[^A-Za-z0-9_]', '_', Path(source.name).stem)}-{architecture}-{digest}"
 
@@ -74,7 +76,12 @@ def _read(program: Any, size_of: Any, get: Any) -> bytes:
 def _run_nvrtc(source: Source, architecture: str, kind: str) -> Binary:
     # The bindings, not cuda.core's Program, which needs a driver to make PTX.
     folders = (*source.folders, *toolchain().include_folders)
-    flags = [*_OPTIONS, f"-arch={architecture}", *(f"-I{folder}" for folder in folders)]
+    flags = [
+        *_OPTIONS,
+        *source.options,
+        f"-arch={architecture}",
+        *(f"-I{folder}" for folder in folders),
+    ]
     _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), source.name.encode(), 0, [], [])
     try:
         nvrtc.nvrtcAddNameExpression(program, source.entry.encode())

@@ -4,13 +4,26 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.driver import check, cu
 from stepgraph.runtime.jit.compiler import Binary, Source, compile_source
 from stepgraph.runtime.jit.structs import layout_assertions, namespace_of
 from stepgraph.runtime.jit.toolchain import check_versions, driver_version, toolchain
+
+
+class Defined(str):
+    """The name of a C++ type that no header has, with its source and the options that it needs."""
+
+    source: str
+    options: tuple[str, ...]
+
+    def __new__(cls, name: str, source: str, options: tuple[str, ...] = ()) -> Self:
+        self = super().__new__(cls, name)
+        self.source, self.options = source, options
+        return self
+
 
 Config = dict[str, int | str]  # constants, and C++ type names
 
@@ -49,9 +62,12 @@ class Template:
         checks = dict.fromkeys(
             x for each in (self.arguments, *self.pointees) for x in layout_assertions(each)
         )
-        text = f'#include "{self.file.name}"\nstruct Config {{\n{members}}};\n{"".join(checks)}'
+        defined = [each for each in self.config.values() if isinstance(each, Defined)]
+        text = f'#include "{self.file.name}"\n{"".join(each.source for each in defined)}'
+        text += f"struct Config {{\n{members}}};\n{''.join(checks)}"
+        options = tuple(option for each in defined for option in each.options)
         entry = f"{namespace_of(self.file)}::{self.name}<Config>"
-        return Source(text, entry, (self.file.parent,), f"{self.name}.instance")
+        return Source(text, entry, (self.file.parent,), f"{self.name}.instance", options)
 
 
 def load_function(binary: Binary, device: Device, shared_bytes: int) -> Any:
