@@ -40,7 +40,7 @@ class Gradients:
     def __init__(self, problem):
         options = problem.score_options()
         self._scale = problem.q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]
-        self._cap, self._slopes = options["soft_cap"], options["alibi_slopes"]
+        self._cap = options["soft_cap"]
         sinks = (
             np.full(problem.q.shape[1], -np.inf) if options["sinks"] is None else options["sinks"]
         )
@@ -58,6 +58,7 @@ class Gradients:
 
     def _add_row(self, problem, row):
         seen, visible, distance = problem.mask(row)
+        options = problem.score_options(row)
         live = visible.any(axis=1)  # a softmax over nothing has no gradient
         if not live.any():
             return
@@ -75,8 +76,14 @@ class Gradients:
         if self._cap is not None:
             squashed = np.tanh(scores / self._cap)
             scores, slope = self._cap * squashed, slope * (1 - squashed**2)
-        if self._slopes is not None:
-            scores = scores - self._slopes.astype(np.float64)[:, None, None] * distance[live]
+        if (slopes := options["alibi_slopes"]) is not None:
+            scores = scores - slopes.astype(np.float64)[:, None, None] * distance[live]
+        if rewrite := options.get("rewrite"):  # a step along the imaginary axis differentiates it
+            every = np.zeros((heads, *distance.shape), complex)
+            every[:, live] = scores + 1e-20j
+            moved = np.stack([rewrite(x, head)[live] for head, x in enumerate(every)])
+            scores, slope = moved.real, slope * moved.imag * 1e20
+            visible = visible & ~np.isneginf(scores).all(axis=0)
         # A sink is one more column, whose value is zero.
         column = np.broadcast_to(sinks.astype(np.float64)[:, None], (heads, len(tokens), 1))
         scores = np.concatenate((np.where(visible, scores, -np.inf), column), axis=2)

@@ -166,9 +166,13 @@ class Problem:
         seen = np.flatnonzero(visible.any(axis=0))
         return seen, visible[:, seen], distance[:, seen]
 
-    def score_options(self):
+    def score_options(self, row=None):
+        """Keywords of `reference.attend`. Slopes by row need the `row`."""
         names = "scale", "soft_cap", "alibi_slopes", "sinks"
-        return {name: self.options.get(name) for name in names}
+        options = {name: self.options.get(name) for name in names}
+        if row is not None and np.ndim(options["alibi_slopes"]) == 2:
+            options["alibi_slopes"] = options["alibi_slopes"][row]
+        return options
 
     def advance(self, skip=()):
         """Do the step on the host, without the rows in `skip`, and give `(out, lse)`."""
@@ -189,7 +193,7 @@ class Problem:
         for row in rows:
             (seen, *masks), tokens = self.mask(row), self.tokens(row)
             k, v = (reference.dequantise(x[self.locate(row, seen)], s) for x, _, s in caches)
-            results = reference.attend(q[tokens], k, v, *masks, **self.score_options())
+            results = reference.attend(q[tokens], k, v, *masks, **self.score_options(row))
             out[tokens], lse[tokens] = results
         return out.reshape(self.out_shape), lse.reshape(self.out_shape[:-1])
 

@@ -32,10 +32,21 @@ def locate(table_row, tokens, page_size):
     return np.asarray(table_row)[tokens // page_size], tokens % page_size
 
 
-def attend(q, k, v, visible, distance, scale=None, soft_cap=None, alibi_slopes=None, sinks=None):
+def attend(
+    q,
+    k,
+    v,
+    visible,
+    distance,
+    scale=None,
+    soft_cap=None,
+    alibi_slopes=None,
+    sinks=None,
+    rewrite=None,
+):
     """`(out, lse)` for q `[queries, heads, dim]` and k, v `[keys, kv_heads, dim]`.
 
-    `visible` and `distance` are `[queries, keys]`.
+    `visible` and `distance` are `[queries, keys]`. `rewrite(scores, head)` gives other scores.
     """
     queries, heads, dim = q.shape
     group = heads // k.shape[1]
@@ -49,6 +60,8 @@ def attend(q, k, v, visible, distance, scale=None, soft_cap=None, alibi_slopes=N
             scores = soft_cap * np.tanh(scores / soft_cap)
         if alibi_slopes is not None:
             scores -= float(alibi_slopes[head]) * distance
+        if rewrite is not None:
+            scores = rewrite(scores, head)
         scores[~visible] = -np.inf
         sink = -np.inf if sinks is None else float(sinks[head])
         peak = scores.max(axis=1, initial=sink)
