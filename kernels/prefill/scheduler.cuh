@@ -101,7 +101,12 @@ class TileScheduler {
     const PrefillPlan& plan = problem.plan;
     const int item = index / problem.kv_heads, kv_head = index % problem.kv_heads;
     const int tile = item - (kForward ? plan.totals->split_items : 0);
-    WorkTile work = kForward && tile < 0 ? part_of_split(item, kv_head) : whole(tile, kv_head);
+    WorkTile work;
+    if constexpr (kForward) {
+      work = tile < 0 ? part_of_split(item, kv_head) : whole(tile, kv_head);
+    } else {
+      work = whole(tile, kv_head);
+    }
     // Whether a member's row is bad is for its own work to find.
     work.bad = !work.shared && is_bad(problem, work.row, work.span);
     if (work.bad) {

@@ -25,7 +25,17 @@ from stepgraph.tools.bench.results import (
     Pass,
     load_report,
 )
-from stepgraph.tools.bench.suites import decode, prefill, profiler, replay, serve, soak, step, sweep
+from stepgraph.tools.bench.suites import (
+    decode,
+    masks,
+    prefill,
+    profiler,
+    replay,
+    serve,
+    soak,
+    step,
+    sweep,
+)
 from stepgraph.tools.bench.suites.model import CPU_LOADS, GPU_LOADS, MODELS, load_case, run_models
 from stepgraph.tools.cli.bench_session import (
     DEFAULT_TOLERANCE,
@@ -243,6 +253,19 @@ def bench_step(
 ) -> None:
     """Measure the host time of a step and of eager calls, the plan, the workspace and start-up."""
     _run_groups("step", flags, step.GROUPS, only)
+
+
+@app.command("masks")
+@with_run_flags
+def bench_masks(
+    flags: RunFlags,
+    only: Annotated[
+        list[str] | None,
+        Option(help=f"One of {', '.join(masks.GROUPS)}; repeatable. Default: all."),
+    ] = None,
+) -> None:
+    """Time key_ranges and a Score beside the built-in masks and soft cap."""
+    _run_groups("masks", flags, masks.GROUPS, only)
 
 
 @app.command("replay")

@@ -117,7 +117,7 @@ def test_a_recorded_update_reads_the_ranges_on_each_replay(device):
         layer.launch()
     for mask in "documents", "gaps":
         problem.ranges = ranges_for(problem, MASKS[mask])
-        overwrite(layer.step["key_ranges"], problem.ranges)
+        layer.step["key_ranges"].copy_from(problem.ranges)
         graph.replay()
         layer.verify()
 

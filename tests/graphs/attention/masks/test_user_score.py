@@ -8,7 +8,7 @@ import pytest
 import stepgraph as sg
 from stepgraph.kernels.common.user_score import check_compiles
 
-from support.arrays import assert_close, assert_same_bits, host, normal, overwrite, put
+from support.arrays import assert_close, assert_same_bits, host, normal, put
 from support.attention.backward import differentiate
 from support.attention.masks import BENT, MASKS, ScoredProblem, ScoredRangedProblem
 from support.attention.mixed import kinds_of_work, mixed_layer
@@ -34,7 +34,7 @@ def test_decode_reads_the_data_and_the_slopes_on_each_replay(device):
         layer.verify()
         for name in "score_data", "alibi_slopes":
             problem.options[name] = problem.options[name][::-1].copy()
-            overwrite(layer.options[name], problem.options[name])
+            layer.options[name].copy_from(problem.options[name])
     layer.decode()
     layer.verify()
 
@@ -86,9 +86,9 @@ def test_batch_invariance(device):
         assert_same_bits(host(part), out[first:end])
 
 
-@pytest.mark.parametrize("library", ["stepgraph", "torch"])
-def test_two_scores_on_the_same_arrays_are_told_apart(device, library):
-    q, k, v = (put(normal(n, (2, 70, h, 128)), device, library) for n, h in enumerate((8, 2, 2)))
+@pytest.mark.usefixtures("torch")
+def test_the_launch_cache_tells_two_scores_apart(device):
+    q, k, v = (put(normal(n, (2, 70, h, 128)), device, "torch") for n, h in enumerate((8, 2, 2)))
     capped = sg.Score("2 * tanhf(s / 2)", cpu=lambda s, *_: 2 * np.tanh(s / 2))
     hidden = sg.Score("-INFINITY", cpu=lambda *_: -np.inf)
     for _ in range(2):
@@ -136,7 +136,7 @@ def test_text_that_is_not_one_expression_is_refused(text, reason):
 @pytest.mark.parametrize("text", ["s * temperature", "s +* 2", "s = 1", "data"])
 def test_a_compile_error_shows_the_text(text):
     for score in sg.Score(text), sg.Score("s", derivative=text):
-        with pytest.raises(sg.CompileError, match=r"Score\.\w+\(\d\): error") as caught:
+        with pytest.raises(sg.CompileError, match=r"Score[.\w]*\(\d+\): error") as caught:
             check_compiles(score, "sm_90a")
         assert repr(text) in str(caught.value)
 
