@@ -79,6 +79,8 @@ def _decode_ragged(q: Tensor, starts: Tensor, longest: int, *step: Tensor, **opt
             f"cu_seqlens_q must begin with 0, rise by 0 to {longest} (max_seqlen_q) a row, and "
             f"stay within the {tokens} tokens of q"
         )
+    if (slopes := options.get("alibi_slopes")) is not None and slopes.ndim == 2:
+        options["alibi_slopes"] = torch.nn.functional.pad(slopes, (0, 0, 0, 1))
     picked = starts[:, None]
     if longest > 1:
         picked = picked + torch.arange(longest, device=q.device)

@@ -66,7 +66,9 @@ def paged(
 
     def attend(q: Tensor, k: Tensor, v: Tensor, rows: Ragged | None, scores: Scores) -> Any:
         starts, *step = (None, table, lengths) if rows is None else rows.step(table, lengths)
-        return _prefill(q, k, v, *step, starts, scores=scores)
+        return _prefill(
+            q, k, v, *step, starts, scores=scores if rows is None else rows.scores(scores)
+        )
 
     return _served(attend, q, k, v, ragged, scores)
 
@@ -95,22 +97,26 @@ def unpaged(
     """Each key is a page. A few long rows among many short ones get calls of their own."""
     key_bytes = (k.shape[2] + v.shape[2]) * k.shape[1] * k.element_size()
     budget = k.shape[0] * max(_MIN_ENTRIES_PER_KEY, key_bytes // _KEY_BYTES_PER_ENTRY)
+    if (slopes := scores.alibi_slopes) is not None and slopes.shape[:-1] not in ((), lengths.shape):
+        raise ValueError(f"alibi_slopes must have {len(lengths)} rows, got {tuple(slopes.shape)}")
     sizes = lengths.shape[0], number(max_seqlen_k, "max_seqlen_k"), k.shape[0]
 
     def attend(q: Tensor, k: Tensor, v: Tensor, rows: Ragged, scores: Scores) -> Any:
-        def call(columns: int, starts: Tensor, firsts: Tensor, counts: Tensor) -> Any:
+        def call(columns: int, part: Ragged, scores: Scores, *by_row: Tensor) -> Any:
+            (starts, firsts, counts), scores = part.step(*by_row), part.scores(scores)
             table = firsts[:, None] + torch.arange(columns, dtype=torch.int32, device=firsts.device)
             return _prefill(q, k[:, None], v[:, None], table, counts, starts, scores=scores)
 
         def call_bucket(chosen: Tensor, columns: int) -> Any:
             firsts, ends = rows.bounds()
             bucket = rows.using(firsts[chosen], ends[chosen])
-            return call(columns, *bucket.step(key_starts[chosen], lengths[chosen]))
+            own = scores.with_rows(lambda slopes: slopes[chosen])
+            return call(columns, bucket, own, key_starts[chosen], lengths[chosen])
 
         with_gaps = length_buckets(*sizes, budget // 2)  # they double the table's rows
         whole = length_buckets(*sizes, budget) if rows.used is None else with_gaps
         if len(whole) == 1:
-            return call(whole[0][1], *rows.step(key_starts[:-1], lengths))
+            return call(whole[0][1], rows, scores, key_starts[:-1], lengths)
         order = lengths.argsort(descending=True, stable=True)
         return joined(call_bucket(order[ranks].sort().values, n) for ranks, n in with_gaps)
 

@@ -144,7 +144,7 @@ def attend_cache(
             rows = torch.arange(lengths.shape[0], device=q.device)
         step: Any = lengths, cache.table, rows, slots
         if part is not None:
-            starts, *step = part.step(*step)
+            (starts, *step), scores = part.step(*step), part.scores(scores)
             # With one split, a row's kernel must not depend on the other rows.
             if part.used is None and num_splits != 1:
                 longest = number(part.longest, "max_seqlen_q")

@@ -36,6 +36,10 @@ class Ragged(NamedTuple):
         spread = (None if x is None else _between_zeros(x) for x in by_row)
         return torch.cat((self.starts[:1], inner, self.starts[-1:])), *spread
 
+    def scores(self, scores: Scores) -> Scores:
+        """For the rows of `step`."""
+        return scores if self.used is None else scores.with_rows(_between_zeros)
+
 
 def _between_zeros(x: Tensor) -> Tensor:
     others = (0, 0) * (x.ndim - 1)

@@ -1,11 +1,11 @@
 """FlashAttention's arguments for the mask and the scores, in stepgraph's terms."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from stepgraph.adapters._numbers import can_read, number
+from stepgraph.adapters._numbers import number
 
 
 class Scores(NamedTuple):
@@ -30,6 +30,12 @@ class Scores(NamedTuple):
             "alibi_slopes": self.alibi_slopes,
         }
 
+    def with_rows(self, arrange: Callable[[Tensor], Tensor]) -> "Scores":
+        """For a call whose rows are the batch's, rearranged."""
+        if self.alibi_slopes is None or self.alibi_slopes.ndim != 2:
+            return self
+        return self._replace(alibi_slopes=arrange(self.alibi_slopes))
+
     def paged_keywords(self) -> dict[str, Any]:
         return {**self.keywords(), "k_scale": self.k_scale, "v_scale": self.v_scale}
 
@@ -46,18 +52,6 @@ def _sides(window_size: Any) -> tuple[int, int]:
         raise ValueError(f"window_size must be (left, right), got {len(window_size)} values")
     left, right = (-1 if side is None else number(side, "window_size") for side in window_size)
     return left, right
-
-
-def _shared_slopes(slopes: Tensor) -> Tensor:
-    """The one row of `[batch, heads]`. Where the host cannot look, rows that differ give NaN."""
-    if slopes.shape[0] == 1 or not slopes.stride(0):
-        return slopes[0]
-    same = (slopes == slopes[0]).all()
-    if torch.compiler.is_compiling() or not can_read(same):
-        return torch.where(same, slopes[0], torch.nan)
-    if not same:
-        raise ValueError("alibi_slopes must be the same for every row, but its rows differ")
-    return slopes[0]
 
 
 def make_scores(
@@ -84,8 +78,8 @@ def make_scores(
             "with alibi_slopes, window_size can limit the right side only to 0 or not at all (-1), "
             f"got {(left, right)}"
         )
-    if alibi_slopes is not None and alibi_slopes.ndim == 2:
-        alibi_slopes = _shared_slopes(alibi_slopes)
+    if alibi_slopes is not None and alibi_slopes.ndim == 2 and len(alibi_slopes) == 1:
+        alibi_slopes = alibi_slopes[0]
     scale, softcap = number(softmax_scale, "softmax_scale"), number(softcap, "softcap")
     return Scores(
         causal=causal,

@@ -23,6 +23,7 @@ from support.tensors import (
     attend,
     attend_rows,
     captured,
+    integers,
     peak_bytes,
     random,
     seeded,  # noqa: F401
@@ -155,20 +156,42 @@ def test_numbers_may_be_tensors_or_numpy_scalars(device, kind):
     assert_close(out, expected)
 
 
-def test_slopes_may_come_as_equal_rows(device):
-    (q, k, v), alibi = qkv(device, (2, 20), (2, 35)), slopes(device).repeat(2, 1)
+def slopes_by_row(device, rows):
+    return slopes(device) * torch.linspace(0.1, 1, rows, device=device)[:, None]
+
+
+def attend_with_slopes(queries, keys, values, alibi):
+    rows = zip(queries, keys, values, alibi, strict=True)
+    return torch.cat([attend(*row, soft_cap=2.0, slopes=own)[0] for *row, own in rows])
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_slopes_by_row(device, tokens):
+    (q, k, v), alibi = qkv(device, (2, tokens), (2, 32)), slopes_by_row(device, 2)
     options = {"causal": True, "softcap": 2.0, "alibi_slopes": alibi}
-    expected, _ = attend_rows(q, k, v, soft_cap=2.0, slopes=alibi[0])
-    assert_close(flash_attn_func(q, k, v, **options), expected)
-    assert_close(flash_attn_with_kvcache(q, k, v, **options), expected)
-    step = starts(device, [20, 20]), starts(device, [35, 35]), 20, 35
+    expected = attend_with_slopes(q, k, v, alibi)
+    assert_close(flash_attn_func(q, k, v, **options).flatten(0, 1), expected)
+    assert_close(flash_attn_with_kvcache(q, k, v, **options).flatten(0, 1), expected)
+    step = starts(device, [tokens] * 2), starts(device, [32, 32]), tokens, 32
     out = flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), *step, **options)
-    assert_close(out, expected.flatten(0, 1))
+    assert_close(out, expected)
+    pages, table = [x.view(4, 16, *x.shape[2:]) for x in (k, v)], integers(device, [[0, 1], [2, 3]])
+    out = flash_attn_varlen_func(q.flatten(0, 1), *pages, *step, block_table=table, **options)
+    assert_close(out, expected)
 
 
 @pytest.mark.slow
-def test_where_the_host_cannot_read_slopes_rows_that_differ_give_nan(device):
-    arrays, alibi = qkv(device, (2, 20), (2, 35)), slopes(device).repeat(2, 1)
+def test_rows_that_get_calls_of_their_own_keep_their_slopes(device):
+    keys, queries = [3, 5] * 60 + [2500] + [4] * 40, [3, 2] * 60 + [30] + [4] * 40
+    (q, k, v), alibi = qkv(device, [sum(queries)], [sum(keys)]), slopes_by_row(device, len(keys))
+    step = starts(device, queries), starts(device, keys), 30, 2500
+    out = flash_attn_varlen_func(q, k, v, *step, causal=True, softcap=2.0, alibi_slopes=alibi)
+    assert_close(out, attend_with_slopes(q.split(queries), k.split(keys), v.split(keys), alibi))
+
+
+@pytest.mark.slow
+def test_slopes_by_row_compile_whole_or_are_captured(device):
+    arrays, alibi = qkv(device, (2, 20), (2, 35)), slopes_by_row(device, 2)
 
     def call():
         return flash_attn_func(*arrays, causal=True, softcap=2.0, alibi_slopes=alibi)
@@ -180,9 +203,8 @@ def test_where_the_host_cannot_read_slopes_rows_that_differ_give_nan(device):
     if device == "cuda":
         graph, out = captured(call)
     run = replay if device == "cuda" else torch.compile(call, fullgraph=True, backend="aot_eager")
-    assert_close(run(), attend_rows(*arrays, soft_cap=2.0, slopes=alibi[0])[0])
     alibi[1, 3] = 1
-    assert run().isnan().all()
+    assert_close(run().flatten(0, 1), attend_with_slopes(*arrays, alibi))
 
 
 @pytest.mark.gpu
@@ -237,7 +259,7 @@ def test_a_graph_of_ragged_rows_follows_their_starts():
         {"window_size": (4, 4), "alibi_slopes": torch.rand(HEADS)},
         {"window_size": (4, 0, 0)},
         {"softcap": torch.ones(2)},
-        {"alibi_slopes": torch.rand(2, HEADS)},
+        {"alibi_slopes": torch.rand(3, HEADS)},
     ],
     ids=lambda options: next(iter(options)),
 )

@@ -144,9 +144,8 @@ def test_rows_past_the_ranges_are_bad(device):
 
 def test_in_a_draft_tree_a_query_sees_what_both_allow(device):
     trees = random_trees(0, 2, 40).reshape(80, 40)
-    problem = RangedProblem(
-        [(40, 300), (40, 45)], PLAIN, lambda at, n: (at - 25, n - at % 3), tree_mask=trees, window=3
-    )
+    rows, options = [(40, 300), (40, 45)], {"tree_mask": trees, "window": 3, "unused": None}
+    problem = RangedProblem(rows, PLAIN, lambda at, n: (at - 25, n - at % 3), **options)
     mixed_layer(problem, device).solve()
 
 
