@@ -149,7 +149,7 @@ def check_limits(step: Step, geometry: Geometry, table_shape: tuple[int, ...] | 
 
 def _first_keys(ranges: Indices, counts: HostArray, lengths: HostArray) -> HostArray:
     """Of each row: the first key that is new, or that the host can tell is seen."""
-    begins = np.maximum(lengths - counts, 0)
+    begins: HostArray = np.maximum(lengths - counts, 0)
     if isinstance(ranges, np.ndarray):
         rows = np.repeat(np.arange(len(counts)), counts)[: ranges.size // 2]
         first, end = ranges.reshape(-1, 2)[: len(rows)].astype(INT64).clip(0, lengths[rows, None]).T

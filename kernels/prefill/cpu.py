@@ -199,10 +199,10 @@ def plan(args: Any) -> None:
     if ranged := items_at(args.owner, Totals)[0].ranged if args.owner else args.ranged:
         rows = items_at(args.plan.row_ranges, RowRanges)[:batch]
         begins = [each.begin for each in rows]
-        for row, own in enumerate(rows):
-            fits = (own.start, own.count) == (starts[row], counts[row])
-            if lengths[row] > 0 and counts[row] > 0 and not fits:
-                lengths[row] = -1
+        for number, own in enumerate(rows):
+            fits = (own.start, own.count) == (starts[number], counts[number])
+            if lengths[number] > 0 and counts[number] > 0 and not fits:
+                lengths[number] = -1
     if args.snapshot:
         snapshot = numpy_at(args.snapshot, (batch,), INT32)
         snapshot[:] = lengths

@@ -57,7 +57,7 @@ class PrefillCall:
                 read.append((row, span.begin, end))
             else:
                 begins, ends = ranges[span.start : span.start + span.count].T
-                read += [(row, *run) for run in _runs(begins, ends)]
+                read += [(row, first, stop) for first, stop in _runs(begins, ends)]
             pairs += int(np.maximum(ends - begins, 0).sum())
         keys = self.state.distinct_keys(read, self.layer.cache.page_size)
         tokens = sum(span.count for _, span, _ in rows)
