@@ -108,7 +108,7 @@ class TileScheduler {
       work = whole(tile, kv_head);
     }
     // Whether a member's row is bad is for its own work to find.
-    work.bad = !work.shared && is_bad(problem, work.row, work.span);
+    work.bad = !work.shared && is_bad(problem, plan.pages_needed[work.row], work.span);
     if (work.bad) {
       work.begin = work.end = 0;
       if (threadIdx.x == 0) plan.errors[work.row] = 1;
@@ -146,22 +146,13 @@ class TileScheduler {
         plan.splits[find_entry<&Split::first_item>(plan.splits, plan.totals->splits, item)];
     const unsigned within = item - split.first_item, tiles = ceil_div(split.tokens * kGroup, kHeld);
     const int part = within / tiles, row = split.row + kv_head * plan.head_rows;
-    WorkTile work = {plan.spans[row],
-                     row,
-                     kv_head,
-                     0,
-                     0,
-                     0,
-                     false,
-                     split.first_member >= 0,
-                     kRanged,
-                     false,
-                     split.slot + part,
-                     split.stride};
-    if (work.shared) work.span = {split.first_member, split.tokens, split.end, 0, 0, 0};
+    const bool shared = split.first_member >= 0;
+    WorkTile work = {plan.spans[row], row, kv_head, 0, 0, 0, false, shared, kRanged};
+    work.slot = split.slot + part, work.stride = split.stride;
+    if (shared) work.span = {split.first_member, split.tokens, split.end, split.begin, 0, 0};
     hold_queries(work, within % tiles);
     if (work.shared) work.begin = 0, work.end = split.end;
-    int begin = max(work.begin, split.begin);
+    int begin = max(work.begin, split.begin) & -Config::kKeyAlignment;
     int keys = round_up(ceil_div(max(work.end - begin, 0), split.parts), Config::kStreamed);
     if constexpr (Config::kInvariant) begin = split.begin & -kChunkKeys, keys = kChunkKeys;
     begin += part * keys;
@@ -176,8 +167,8 @@ class TileScheduler {
     work.first = (ceil_div(queries, kHeld) - 1 - tile) * kHeld;
     if constexpr (kRanged) {
       const Range keys = work.ranges<Config>().hull(problem.plan.ranges, work.gaps);
-      // The snapshot may have nothing of an empty row.
-      if (span.length > 0) work.begin = keys.begin, work.end = keys.end;
+      // The snapshot may have nothing of an empty row. To this work, the row begins with its keys.
+      if (span.length > 0) work.span.begin = work.begin = keys.begin, work.end = keys.end;
       return;
     }
     const int last = min(work.first + kHeld, queries) - 1;
