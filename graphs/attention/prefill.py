@@ -1,6 +1,7 @@
 """Prefill: `PrefillAttention`, which is planned once a step, `prefill` and `dense_attention`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np

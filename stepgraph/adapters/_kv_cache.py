@@ -103,6 +103,7 @@ def _attend(
     num_splits: int,
     query_starts: Tensor | None,
     max_queries: int | None,
+    key_ranges: Tensor | None,
     **options: Any,
 ) -> Any:
     """Token t of row b is at `[rows[b], slots[b, t]]`, by default `[b, t]`.
@@ -121,8 +122,9 @@ def _attend(
         k_cache, v_cache, block_table = _paged(k_cache, v_cache, len(lengths), rows, slots, size)
     step = k_cache, v_cache, block_table, lengths
     tokens = q.shape[1] if query_starts is None else min(max_queries or 0, q.shape[0])
-    if not is_decode(tokens, causal, capacity):
-        return sg.prefill(q, *step, query_starts, causal, return_lse=True, **options)
+    if key_ranges is not None or not is_decode(tokens, causal, capacity):
+        options |= {"key_ranges": key_ranges, "return_lse": True}
+        return sg.prefill(q, *step, query_starts, causal, **options)
     options["partition_tokens"] = ceil_div(capacity, num_splits) if num_splits else None
     if query_starts is None:
         return _ops.decode(q, *step, **options)
@@ -133,6 +135,6 @@ KV_CACHE = _ops.define_pair(
     "kv_cache",
     "Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? block_table, Tensor? rows, "
     f"Tensor? slots, bool causal, int num_splits, {_ops.SCORES}, Tensor? k_scale, Tensor? v_scale, "
-    "Tensor? query_starts, SymInt? max_queries",
+    f"Tensor? query_starts, SymInt? max_queries, {_ops.RANGES}",
     _attend,
 )

@@ -26,6 +26,7 @@ _STEP = "Tensor block_table, Tensor lengths"
 FP8 = "Tensor? k_scale, Tensor? v_scale, str? kv_dtype"
 _LATENT = "SymInt? value_dim"
 DS_MLA = "fp8_ds_mla"
+RANGES = "Tensor? key_ranges"
 _GRADIENTS = "(Tensor, Tensor, Tensor, Tensor)"
 SCORES = "float? scale, SymInt? window, float? soft_cap, Tensor? sinks, Tensor? alibi_slopes"
 
@@ -239,13 +240,13 @@ DECODE = define_pair(
 _SPARSE = f"{_PAGES}, Tensor slots, float? scale, float? soft_cap, Tensor? sinks, {FP8}, {_LATENT}"
 SPARSE = _attention("sparse_attention", _SPARSE, _sparse)
 
-_PREFILL = f"{_PAGES}, {_STEP}, Tensor? query_starts, bool causal, {SCORES}"
+_PREFILL = f"{_PAGES}, {_STEP}, Tensor? query_starts, bool causal, {SCORES}, {RANGES}"
 PREFILL = define_pair(
     "prefill", f"{_PREFILL}, {FP8}, {_LATENT}", partial(sg.prefill, return_lse=True)
 )
 _add_gradient(PREFILL[0], "prefill", _PREFILL, sg.prefill_backward)
 
-_DENSE = f"Tensor q, Tensor k, Tensor? v, bool causal, {SCORES}"
+_DENSE = f"Tensor q, Tensor k, Tensor? v, bool causal, {SCORES}, {RANGES}"
 DENSE = _attention(
     "dense_attention", f"{_DENSE}, {_LATENT}", partial(sg.dense_attention, return_lse=True)
 )

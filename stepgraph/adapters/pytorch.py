@@ -70,10 +70,11 @@ def prefill(
     v_scale: Tensor | float | None = None,
     kv_dtype: Any = None,
     value_dim: int | None = None,
+    key_ranges: Tensor | None = None,
 ) -> Any:
     """Prefill over pages. Without `new_k` or FP8, `q`, the pages and `sinks` get gradients."""
     step = block_table, lengths, query_starts, causal
-    scores = scale, window, soft_cap, sinks, alibi_slopes
+    scores = scale, window, soft_cap, sinks, alibi_slopes, key_ranges
     fp8 = _ops.fp8_arguments(k_pages, k_scale, v_scale, kv_dtype)
     arguments = q, k_pages, v_pages, *step, *scores, *fp8, value_dim
     found = _ops.call_pair(_ops.PREFILL, arguments, new_k, new_v)
@@ -93,9 +94,11 @@ def dense_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     value_dim: int | None = None,
+    key_ranges: Tensor | None = None,
 ) -> Any:
     """Attention over [batch, tokens, heads, dim]. `q`, `k`, `v` and `sinks` get gradients."""
-    found = _ops.DENSE(q, k, v, causal, scale, window, soft_cap, sinks, alibi_slopes, value_dim)
+    scores = scale, window, soft_cap, sinks, alibi_slopes, key_ranges
+    found = _ops.DENSE(q, k, v, causal, *scores, value_dim)
     return found if return_lse else found[0]
 
 

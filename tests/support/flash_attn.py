@@ -44,14 +44,20 @@ def starts(device, counts):
     return integers(device, [0, *itertools.accumulate(counts)])
 
 
-def attend_window(q, k, v, left, right):
+def attend_window(q, k, v, left, right, slopes=None):
     """One row under a window of two sides, by PyTorch's own attention with the whole mask."""
     ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
     seen = (ahead <= right) & (-ahead <= (math.inf if left < 0 else left))
     q, k, v = (x.cpu().double().transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen)
-    scores = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(~seen, -math.inf)
+    bias = (
+        0 * ahead.double()
+        if slopes is None
+        else -slopes.cpu().double()[:, None, None] * ahead.abs()
+    )
+    bias = bias.masked_fill(~seen, -math.inf)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+    scores = q @ k.mT * q.shape[-1] ** -0.5 + bias
     return out.transpose(0, 1), scores.logsumexp(2).T
 
 

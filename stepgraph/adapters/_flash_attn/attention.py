@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stepgraph.adapters import _ops, pytorch
 from stepgraph.adapters._flash_attn.heads import check_head_size, padded, unpadded
-from stepgraph.adapters._flash_attn.rows import Ragged, Result, batch_of, joined, windowed
+from stepgraph.adapters._flash_attn.rows import Ragged, Result, batch_of, joined, window_ranges
 from stepgraph.adapters._flash_attn.scores import Scores
 from stepgraph.adapters._numbers import number
 from stepgraph.adapters._ragged import length_buckets
@@ -28,24 +28,24 @@ def unpacked(packed: Tensor, name: str, leading: str, count: int) -> tuple[Tenso
     return tuple(packed.unbind(-3))
 
 
-def _served(attend: Any, q: Tensor, k: Tensor, v: Tensor, ragged: Any, scores: Scores) -> Result:
-    """`attend` takes heads that the kernels do, and a one-sided window."""
+def _served(attend: Any, q: Tensor, k: Tensor, v: Tensor) -> Result:
+    """`attend` takes heads that the kernels do."""
     check_head_size(q, "k", k)
-    queries, keys, values = padded(q, k, v)
-    out, lse = windowed(lambda x, *more: attend(x, keys, values, *more), queries, ragged, scores)
+    out, lse = attend(*padded(q, k, v))
     return unpadded(out, v), lse
 
 
-def _prefill(*arrays: Any, scores: Scores) -> Any:
+def _prefill(*arrays: Any, scores: Scores, ranges: Tensor | None) -> Any:
     keywords = {"causal": scores.causal, "return_lse": True, **scores.paged_keywords()}
-    return pytorch.prefill(*arrays, **keywords)
+    return pytorch.prefill(*arrays, key_ranges=ranges, **keywords)
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
-    def attend(q: Tensor, k: Tensor, v: Tensor, _: None, scores: Scores) -> Any:
-        return pytorch.dense_attention(q, k, v, scores.causal, return_lse=True, **scores.keywords())
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        keywords = {"key_ranges": window_ranges(q, None, k.shape[1], scores), **scores.keywords()}
+        return pytorch.dense_attention(q, k, v, scores.causal, return_lse=True, **keywords)
 
-    return _served(attend, q, k, v, None, scores)
+    return _served(attend, q, k, v)
 
 
 def paged(
@@ -64,13 +64,13 @@ def paged(
             "of a page that rows share are summed in no fixed order"
         )
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, rows: Ragged | None, scores: Scores) -> Any:
-        starts, *step = (None, table, lengths) if rows is None else rows.step(table, lengths)
-        return _prefill(
-            q, k, v, *step, starts, scores=scores if rows is None else rows.scores(scores)
-        )
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        starts, *step = (None, table, lengths) if ragged is None else ragged.step(table, lengths)
+        own = scores if ragged is None else ragged.scores(scores)
+        ranges = window_ranges(q, ragged, lengths, scores)
+        return _prefill(q, k, v, *step, starts, scores=own, ranges=ranges)
 
-    return _served(attend, q, k, v, ragged, scores)
+    return _served(attend, q, k, v)
 
 
 def own_pages(
@@ -101,23 +101,27 @@ def unpaged(
         raise ValueError(f"alibi_slopes must have {len(lengths)} rows, got {tuple(slopes.shape)}")
     sizes = lengths.shape[0], number(max_seqlen_k, "max_seqlen_k"), k.shape[0]
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, rows: Ragged, scores: Scores) -> Any:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        ranges = window_ranges(q, ragged, lengths, scores)
+
         def call(columns: int, part: Ragged, scores: Scores, *by_row: Tensor) -> Any:
             (starts, firsts, counts), scores = part.step(*by_row), part.scores(scores)
             table = firsts[:, None] + torch.arange(columns, dtype=torch.int32, device=firsts.device)
-            return _prefill(q, k[:, None], v[:, None], table, counts, starts, scores=scores)
+            return _prefill(
+                q, k[:, None], v[:, None], table, counts, starts, scores=scores, ranges=ranges
+            )
 
         def call_bucket(chosen: Tensor, columns: int) -> Any:
-            firsts, ends = rows.bounds()
-            bucket = rows.using(firsts[chosen], ends[chosen])
+            firsts, ends = ragged.bounds()
+            bucket = ragged.using(firsts[chosen], ends[chosen])
             own = scores.with_rows(lambda slopes: slopes[chosen])
             return call(columns, bucket, own, key_starts[chosen], lengths[chosen])
 
         with_gaps = length_buckets(*sizes, budget // 2)  # they double the table's rows
-        whole = length_buckets(*sizes, budget) if rows.used is None else with_gaps
+        whole = length_buckets(*sizes, budget) if ragged.used is None else with_gaps
         if len(whole) == 1:
-            return call(whole[0][1], rows, scores, key_starts[:-1], lengths)
+            return call(whole[0][1], ragged, scores, key_starts[:-1], lengths)
         order = lengths.argsort(descending=True, stable=True)
         return joined(call_bucket(order[ranks].sort().values, n) for ranks, n in with_gaps)
 
-    return _served(attend, q, k, v, ragged, scores)
+    return _served(attend, q, k, v)

@@ -16,7 +16,7 @@ from stepgraph.adapters._flash_attn.rows import (
     check_rows,
     is_on_host,
     places,
-    windowed,
+    window_ranges,
 )
 from stepgraph.adapters._flash_attn.scores import Scores
 from stepgraph.adapters._kv_cache import KV_CACHE
@@ -138,22 +138,19 @@ def attend_cache(
         inside = (lengths <= capacity) & (cache.leftpad >= 0)
         lengths = torch.where(inside, lengths - cache.leftpad, -1)
     queries, *pages = padded(q, cache.k, cache.v)
-
-    def attend(q: Tensor, part: Ragged | None, scores: Scores) -> Any:
-        rows, starts, longest = cache.rows, None, None
-        if part is not None and part.used is not None and rows is None and cache.table is None:
-            rows = torch.arange(lengths.shape[0], device=q.device)
-        step: Any = lengths, cache.table, rows, slots
-        if part is not None:
-            (starts, *step), scores = part.step(*step), part.scores(scores)
-            # With one split, a row's kernel must not depend on the other rows.
-            if part.used is None and num_splits != 1:
-                longest = number(part.longest, "max_seqlen_q")
-        options = scores.causal, num_splits, *scores.paged_keywords().values(), starts, longest
-        tokens = (None, None) if new is None else (new.k, new.v)
-        return _ops.call_pair(KV_CACHE, (q, *pages, *step, *options), *tokens)
-
-    out, lse = windowed(attend, queries, ragged, scores)
+    ranges = window_ranges(q, ragged, lengths, scores)
+    rows, starts, longest = cache.rows, None, None
+    if ragged is not None and ragged.used is not None and rows is None and cache.table is None:
+        rows = torch.arange(lengths.shape[0], device=q.device)
+    step: Any = lengths, cache.table, rows, slots
+    if ragged is not None:
+        (starts, *step), scores = ragged.step(*step), ragged.scores(scores)
+        # With one split, a row's kernel must not depend on the other rows.
+        if ragged.used is None and num_splits != 1:
+            longest = number(ragged.longest, "max_seqlen_q")
+    options = scores.causal, num_splits, *scores.paged_keywords().values(), starts, longest, ranges
+    tokens = (None, None) if new is None else (new.k, new.v)
+    out, lse = _ops.call_pair(KV_CACHE, (queries, *pages, *step, *options), *tokens)
     return unpadded(out, cache.v), lse
 
 
@@ -195,7 +192,7 @@ def with_kvcache(
     new = NewTokens(k, v, new.starts)
     # The attention kernel stores the queries' own tokens, under the cache's scales and unpadded.
     own = ragged is None and not isinstance(counts, Tensor) and counts == q.shape[1]
-    if own and qv is None and not (quantised or scores.right or is_odd(k) or is_odd(v)):
+    if own and qv is None and not (quantised or is_odd(k) or is_odd(v)):
         cache = cache._replace(ends=cache.ends + counts)
         return attend_cache(q, None, cache, scores, num_splits, new)
     return attend_stored(q, cache._replace(ends=_store(cache, new, counts)))

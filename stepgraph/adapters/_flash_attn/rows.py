@@ -1,6 +1,6 @@
 """Which tokens of a batch belong to which row, worked out on the device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -91,26 +91,19 @@ def joined(parts: Iterator[Result]) -> Result:
     return out, lse
 
 
-def windowed(
-    attend: Callable[[Tensor, Any, Scores], Result],
-    q: Tensor,
-    ragged: Ragged | None,
-    scores: Scores,
-) -> Result:
-    """Serves a two-sided window with one-sided ones, by dividing each row's queries in two.
-
-    The last `right` queries see to the end of the row, so they need no limit on the right. Without
-    them the others stand `right` positions later, where the causal mask is their limit.
-    """
-    right, window = scores.right, scores.window
-    if not right:
-        return attend(q, ragged, scores)
-    late = scores._replace(right=0)
-    early = late._replace(causal=True, window=None if window is None else window + right)
-    if ragged is None:
-        head, tail = attend(q[:, :-right], None, early), attend(q[:, -right:], None, late)
-        return torch.cat((head[0], tail[0]), 1), torch.cat((head[1], tail[1]), 1)
-    firsts, ends = ragged.bounds()
-    cuts = torch.maximum(firsts, ends - right)
-    parts = (ragged.using(firsts, cuts), early), (ragged.using(cuts, ends), late)
-    return joined(attend(q, *part) for part in parts)
+def window_ranges(q: Tensor, ragged: Ragged | None, lengths: Any, scores: Scores) -> Tensor | None:
+    """The `key_ranges` of a two-sided window. For an even q, `lengths` may be one number."""
+    if not scores.right:
+        return None
+    tokens = torch.arange(q.shape[-3], device=q.device)
+    if ragged is not None:
+        # One more row serves the tokens of a batch that has none.
+        positions = tokens + pad(lengths - ragged.bounds()[1], (0, 1))[places(q, ragged.starts)[0]]
+    else:
+        positions = tokens + (
+            (lengths[:, None] if isinstance(lengths, Tensor) else lengths) - q.shape[1]
+        )
+    first = (
+        torch.zeros_like(positions) if scores.window is None else positions - (scores.window - 1)
+    )
+    return torch.stack((first, positions + (scores.right + 1)), -1).expand(*q.shape[:-2], 2)

@@ -73,11 +73,6 @@ def make_scores(
         right = 0
     if not isinstance(right, int):
         raise TypeError(f"window_size must hold integers, got {(left, right)}")
-    if alibi_slopes is not None and right:
-        raise ValueError(
-            "with alibi_slopes, window_size can limit the right side only to 0 or not at all (-1), "
-            f"got {(left, right)}"
-        )
     if alibi_slopes is not None and alibi_slopes.ndim == 2 and len(alibi_slopes) == 1:
         alibi_slopes = alibi_slopes[0]
     scale, softcap = number(softmax_scale, "softmax_scale"), number(softcap, "softcap")

@@ -256,7 +256,6 @@ def test_a_graph_of_ragged_rows_follows_their_starts():
     "options",
     [
         {"dropout_p": 0.1},
-        {"window_size": (4, 4), "alibi_slopes": torch.rand(HEADS)},
         {"window_size": (4, 0, 0)},
         {"softcap": torch.ones(2)},
         {"alibi_slopes": torch.rand(3, HEADS)},

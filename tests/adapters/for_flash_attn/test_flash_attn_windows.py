@@ -16,6 +16,7 @@ from support.tensors import (
     integers,
     random,
     seeded,  # noqa: F401
+    slopes,
     torch,
 )
 
@@ -40,6 +41,13 @@ def test_dense_and_its_gradients(device, window, keys):
     expected = expected_of(*leaves, window)
     assert_results(found, expected)
     assert_gradients_close(found[0], expected[0], leaves)
+
+
+def test_with_alibi(device):
+    arrays, alibi = qkv(device, (2, 20), (2, 35)), slopes(device)
+    given = {"window_size": (4, 6), "alibi_slopes": alibi, "return_attn_probs": True}
+    expected = attend_ragged(*arrays, attend_window, left=4, right=6, slopes=alibi)
+    assert_results(flat(flash_attn.flash_attn_func(*arrays, **given)), expected)
 
 
 @WINDOWS
