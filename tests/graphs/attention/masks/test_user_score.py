@@ -59,8 +59,9 @@ def test_with_key_ranges(device):
 
 
 def test_rows_that_share_a_prefix_keep_their_own_row_and_slopes(device):
-    rows = [(1 + row % 3 // 2, 2100 + 9 * row) for row in range(16)]
-    layer = mixed_layer(ScoredProblem(rows, PLAIN, shared=128, **by_row(rows)), device)
+    batch, pages = (48, 256) if device == "cuda" else (4, 20)  # enough that sharing pays
+    rows = [(1 + row % 3 // 2, 16 * pages + 5 + 9 * row) for row in range(batch)]
+    layer = mixed_layer(ScoredProblem(rows, PLAIN, shared=pages, **by_row(rows)), device)
     layer.solve()
     if device == "cuda":
         assert kinds_of_work(layer.attention) >= {"prefixes", "streamed"}
