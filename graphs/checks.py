@@ -12,11 +12,11 @@ from stepgraph.kernels.attention.kv_cache import (
     KvCache,
     KvLayout,
 )
-from stepgraph.kernels.attention.kv_format import KV_FORMATS, name_of
+from stepgraph.kernels.attention.kv_format import KV_FORMATS, check_head_sizes, name_of
 from stepgraph.kernels.common.operands import INDEX_DTYPES, MAX_INT
 from stepgraph.runtime.arrays.array import Array
 from stepgraph.runtime.arrays.checks import checked, either
-from stepgraph.runtime.arrays.dtypes import DS_MLA, INT64, DType, HostArray
+from stepgraph.runtime.arrays.dtypes import DS_MLA, INT64, NVFP4, DType, HostArray
 from stepgraph.runtime.arrays.strided import Strided, check_writable, is_same, numpy_view
 from stepgraph.runtime.arrays.views import view
 from stepgraph.runtime.bindings import named_of
@@ -108,6 +108,13 @@ def checked_cache(
     cache = KvCache(keys, values, dtype, latent)
     if dtype == DS_MLA:
         _check_records(cache)
+    elif dtype == NVFP4:
+        if latent or cache.classic:
+            raise ValueError(
+                'with kv_dtype="nvfp4", k_pages and v_pages must be two arrays of shape '
+                "[pages, page_size, kv_heads, dim / 2]"
+            )
+        check_head_sizes(dtype, cache.head_dim, cache.value_dim)
     if not (cache.page_size and cache.heads and cache.head_dim and cache.value_dim):
         raise ValueError(f"k_pages {keys.shape} or v_pages {values.shape} has empty pages")
     if cache.page_count > MAX_INT:

@@ -9,6 +9,7 @@ from stepgraph.kernels.attention.geometry import MAX_LENGTH, Geometry, make_geom
 from stepgraph.kernels.attention.kv_cache import KvCache
 from stepgraph.kernels.attention.options import Options, checked_options
 from stepgraph.kernels.common.operands import FLOAT_DTYPES
+from stepgraph.kernels.formats.checks import with_slot_scales
 from stepgraph.runtime.arrays.checks import check_apart, checked
 from stepgraph.runtime.arrays.dtypes import UINT8, DType
 from stepgraph.runtime.arrays.strided import Strided, is_dense, is_same
@@ -133,6 +134,11 @@ def checked_call(
     backward: bool = False,
     padded: bool = False,
 ) -> LayerCall:
+    scales, blocks = (
+        (options.k_scale, options.v_scale),
+        (options.k_block_scales, options.v_block_scales),
+    )
+    cache = with_slot_scales(cache, scales, blocks, written=options.new_k is not None)
     call = LayerCall(q, cache, checked_options(options, q, cache, backward=backward, padded=padded))
     out, lse = call.options.out, call.options.lse
     if not backward and (out is not None or lse is not None):

@@ -226,13 +226,16 @@ class DecodeAttention(PlannedAttention):
         alibi_slopes: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
+        k_block_scales: Any = None,
+        v_block_scales: Any = None,
         tree_mask: Any = None,
         stream: object = None,
     ) -> Any:
         """Attends for one layer, storing `new_k` and `new_v` in the pages. Returns `out`."""
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
-                  new_k, new_v, k_scale, v_scale, tree_mask)  # fmt: skip
+                  new_k, new_v, k_scale, v_scale, k_block_scales, v_block_scales,
+                  tree_mask)  # fmt: skip
         return self._attend(values, out, stream)
 
     def _checked(self, q: Any, k_pages: Any, v_pages: Any, *given: Any) -> Decode:
@@ -321,6 +324,8 @@ def decode(
     alibi_slopes: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    k_block_scales: Any = None,
+    v_block_scales: Any = None,
     tree_mask: Any = None,
     window: int | None = None,
     kv_dtype: Any = None,
@@ -335,9 +340,8 @@ def decode(
 
     Bad lengths and page ids raise if they are on the host. On the device they give NaN rows.
     """
-    options = Options(
-        out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v, k_scale, v_scale, tree_mask
-    )
+    options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v,
+                      k_scale, v_scale, k_block_scales, v_block_scales, tree_mask)  # fmt: skip
     step = q, k_pages, v_pages, block_table, lengths, query_counts
     modes = partition_tokens, batch_invariant, share_prefixes
     others = window, kv_dtype, *modes, value_dim, workspace, return_lse

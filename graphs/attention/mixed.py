@@ -99,11 +99,14 @@ class Attention(PrefillAttention):
         alibi_slopes: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
+        k_block_scales: Any = None,
+        v_block_scales: Any = None,
         tree_mask: Any = None,
         stream: object = None,
     ) -> Any:
         """Stores `new_k` and `new_v` in the pages, then attends for one layer. Returns `out`."""
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
-                  new_k, new_v, k_scale, v_scale, tree_mask)  # fmt: skip
+                  new_k, new_v, k_scale, v_scale, k_block_scales, v_block_scales,
+                  tree_mask)  # fmt: skip
         return self._call(values, out, stream)

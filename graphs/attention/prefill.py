@@ -217,12 +217,14 @@ class PrefillAttention(PlannedAttention):
         alibi_slopes: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
+        k_block_scales: Any = None,
+        v_block_scales: Any = None,
         stream: object = None,
     ) -> Any:
         """Stores `new_k` and `new_v` in the pages, then attends for one layer. Returns `out`."""
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
-                  new_k, new_v, k_scale, v_scale)  # fmt: skip
+                  new_k, new_v, k_scale, v_scale, k_block_scales, v_block_scales)  # fmt: skip
         return self._call(values, out, stream)
 
     def _call(self, values: tuple[Any, ...], out: Any, stream: object) -> Any:
@@ -330,6 +332,8 @@ def prefill(
     alibi_slopes: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    k_block_scales: Any = None,
+    v_block_scales: Any = None,
     window: int | None = None,
     kv_dtype: Any = None,
     value_dim: int | None = None,
@@ -339,9 +343,8 @@ def prefill(
 
     Bad lengths, starts and page ids raise if they are on the host. On the device they give NaN.
     """
-    options = Options(
-        out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v, k_scale, v_scale
-    )
+    options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v,
+                      k_scale, v_scale, k_block_scales, v_block_scales)  # fmt: skip
     step = q, k_pages, v_pages, block_table, lengths, query_starts
     made = run_function(
         checked_prefill, (*step, causal, window, kv_dtype, value_dim, return_lse, *options), stream

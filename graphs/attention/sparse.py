@@ -112,6 +112,8 @@ def sparse_attention(
     kv_dtype: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    k_block_scales: Any = None,
+    v_block_scales: Any = None,
     out: Any = None,
     lse: Any = None,
     return_lse: bool = False,
@@ -122,7 +124,17 @@ def sparse_attention(
     Negative slots are skipped, and one past the cache gives its query NaN. Returns `out`, or
     `(out, lse)`.
     """
-    options = Options(out, lse, scale, sinks, soft_cap, k_scale=k_scale, v_scale=v_scale)
+    options = Options(
+        out,
+        lse,
+        scale,
+        sinks,
+        soft_cap,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        k_block_scales=k_block_scales,
+        v_block_scales=v_block_scales,
+    )
     values = q, k_pages, v_pages, slots, value_dim, kv_dtype, return_lse, *options
     made = run_function(_checked, values, stream)
     return with_made((out, lse), made) if return_lse else with_made([out], made)[0]

@@ -1,8 +1,8 @@
 // The arguments of one layer's call that every attention kernel takes.
 #pragma once
 
+#include "../formats/scaled.cuh"
 #include "block_table.cuh"
-#include "kv_format.cuh"
 #include "mask.cuh"
 #include "score.cuh"
 #include "softmax.cuh"
@@ -19,6 +19,8 @@ struct CallParams {
   Results results;
   VectorView k_scale;
   VectorView v_scale;
+  ScaleView k_slot_scales;
+  ScaleView v_slot_scales;
   ScoreParams score;
   Mask mask;
   int page_count;

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stepgraph.kernels.attention.geometry import Geometry
@@ -72,13 +73,14 @@ class LayerCall(NamedTuple):
 
     @property
     def arrays(self) -> list[Strided]:
-        arrays = self.q, self.cache.keys, self.cache.values, *self.options
+        arrays = self.q, self.cache.keys, self.cache.values, *self.cache.scales, *self.options
         return [each for each in arrays if isinstance(each, Strided)]
 
     @property
     def by_name(self) -> dict[str, object]:
         """As errors call them."""
         pages = {"the keys": self.cache.keys, "the values": self.cache.values}
+        pages |= zip(("the keys' scales", "the values' scales"), self.cache.scales, strict=False)
         return {"q": self.q, **pages, **self.options._asdict()}
 
     @property
@@ -100,10 +102,17 @@ class LayerCall(NamedTuple):
         whole = all(each is None or in_units(each, unit) for each in rows)
         return self.cache.layout if whole else KvLayout.STRIDED
 
+    def as_stored(self, geometry: Geometry) -> Geometry:
+        """Only a call tells whether FP8 has a scale for each token."""
+        return replace(geometry, kv_dtype=self.cache.dtype) if self.cache.scales else geometry
+
     def variant(self, geometry: Geometry, layout: KvLayout, **others: Any) -> Variant:
         flags = {"latent": self.cache.latent, "tree": self.options.tree_mask is not None}
         return variant_of(
-            geometry, layout=layout, score=score_variant(self.options), **flags | others
+            self.as_stored(geometry),
+            layout=layout,
+            score=score_variant(self.options),
+            **flags | others,
         )
 
     def params(self, view: Callable[..., Any], mask: Any) -> dict[str, Any]:
@@ -122,6 +131,7 @@ class LayerCall(NamedTuple):
             "results": results_of(view, options.out, lse=lse, sinks=sinks),
             "k_scale": vector_view(options.k_scale),
             "v_scale": vector_view(options.v_scale),
+            **dict(zip(("k_slot_scales", "v_slot_scales"), cache.slot_scales(), strict=False)),
             "score": score_params(options),
             "mask": mask,
             "page_count": cache.page_count,

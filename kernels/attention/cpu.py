@@ -15,10 +15,11 @@ from stepgraph.kernels.attention.block_table import (
     table_of,
 )
 from stepgraph.kernels.attention.call import Variant
-from stepgraph.kernels.attention.kv_format import PagesAt, pages_at
+from stepgraph.kernels.attention.kv_format import PagesAt
 from stepgraph.kernels.attention.mask import key_range, make_mask
 from stepgraph.kernels.common.cpu import read_vector, tensor_at
 from stepgraph.kernels.common.operands import KERNELS, KINDS, VectorView
+from stepgraph.kernels.formats.cpu import pages_at
 from stepgraph.runtime.arrays.dtypes import DS_MLA, FLOAT32, INT32, INT64, DType, HostArray
 from stepgraph.runtime.arrays.strided import numpy_at
 from stepgraph.runtime.cuda.memory import ceil_div
@@ -103,10 +104,13 @@ class Tokens(NamedTuple):
 def caches(variant: Variant, args: Any) -> list[PagesAt]:
     """The keys, and the values unless they are part of the same record."""
     shape, dtype = (args.page_count, args.page_size, args.kv_heads), variant.kv_dtype
-    keys = pages_at(args.k_pages, (*shape, variant.head_dim), dtype, args.k_scale)
+    keys = pages_at(
+        args.k_pages, (*shape, variant.head_dim), dtype, args.k_scale, args.k_slot_scales
+    )
     if dtype == DS_MLA:
         return [keys]
-    return [keys, pages_at(args.v_pages, (*shape, variant.value_dim), dtype, args.v_scale)]
+    shape_of_values = *shape, variant.value_dim
+    return [keys, pages_at(args.v_pages, shape_of_values, dtype, args.v_scale, args.v_slot_scales)]
 
 
 def store_new(variant: Variant, args: Any, tokens: Tokens, first: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from stepgraph.kernels.attention.kv_cache import head_bytes
 from stepgraph.kernels.attention.kv_format import check_head_sizes, get_kv_dtype
 from stepgraph.kernels.common.operands import FLOAT_DTYPES
-from stepgraph.runtime.arrays.dtypes import DType, get_dtype
+from stepgraph.runtime.arrays.dtypes import NVFP4, DType, get_dtype
 from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.runtime.scalars import checked_flag, checked_integer
 
@@ -44,7 +44,7 @@ class Geometry:
     @property
     def expects_latent(self) -> bool:
         """Whether to plan and compile for latent values. Only a call can tell for sure."""
-        return self.head_dim > max(self.value_dim, NARROW_DIM)
+        return self.head_dim > max(self.value_dim, NARROW_DIM) and self.kv_dtype != NVFP4
 
     @property
     def key_bytes(self) -> int:

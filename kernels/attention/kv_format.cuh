@@ -1,10 +1,19 @@
 // The KV cache format policy: a specialization of KvFormat for each stored type, and the writer.
+// Those whose scales are stored by slot are in formats/scaled.cuh.
 #pragma once
 
 #include "../common/numeric.cuh"
 #include "block_table.cuh"
 
 namespace stepgraph {
+
+// What a stored number has a scale for, besides any in its own record.
+enum Scaling { kByHead, kByToken, kByBlock };
+
+template <class Stored>
+constexpr Scaling kScaling = kSame<Stored, Nvfp4Pair>                                   ? kByBlock
+                             : kSame<Stored, ScaledFloat8> || kSame<Stored, ScaledInt8> ? kByToken
+                                                                                        : kByHead;
 
 // Of a format whose tokens carry no scales.
 struct NoScales {
@@ -74,6 +83,21 @@ struct KvFormat<Float8> {
   }
 };
 
+// E5M2, which is the high byte of a float16.
+template <>
+struct KvFormat<Float8E5M2> : KvFormat<Float8> {
+  template <class Given>
+  static Float8E5M2 encode(Given value, float scale) {
+    return Float8E5M2::bitcast(
+        __nv_cvt_float_to_fp8(float(value) / scale, __NV_SATFINITE, __NV_E5M2));
+  }
+  template <class T>
+  static unsigned decode(unsigned bits, float = 1) {
+    static_assert(kSame<T, Float16>);
+    return __byte_perm(bits, 0, 0x1404);
+  }
+};
+
 // DeepSeek's record of a latent token, "fp8_ds_mla": 512 E4M3 numbers, a float32 scale for each 128
 // of them, and 64 bfloat16 numbers.
 constexpr int kDsMlaDim = 576;
@@ -133,10 +157,24 @@ struct KvFormat<DsMlaByte> {
 // with `kGather` reads them back. Both types may be uint4, with `dim` and the strides in those.
 template <class Given, class Stored, bool kGather = false>
 void move_token(const TensorView& token, const PagedView& cache, Slot slot,
-                const VectorView& scales, int heads, int dim) {
+                const VectorView& scales, const ScaleView& slot_scales, int heads, int dim) {
   if constexpr (kSame<Stored, DsMlaByte>) {
     for (int head = 0; head < heads; ++head) {
       KvFormat<Stored>::write(token, head, slot.in(cache, head));
+    }
+  } else if constexpr (kScaling<Stored> != kByHead) {
+    using Format = KvFormat<Stored>;
+    using Scale = typename Format::Scale;
+    for (int head = threadIdx.x / 32; head < heads; head += blockDim.x / 32) {
+      Scale* const own =
+          reinterpret_cast<Scale*>(locate(slot_scales, slot.page, slot.offset, head));
+      Format::quantize(
+          dim, Format::scale(scales, head),
+          [&](int element) { return float(*locate<Given>(token, 0, 0, head, element)); },
+          [&](int i, Stored byte) {
+            *locate<Stored>(cache, slot.page, slot.offset, head, i) = byte;
+          },
+          [&](int i, Scale scale) { own[i] = scale; });
     }
   } else {
     for (int i = threadIdx.x; i < heads * dim; i += blockDim.x) {

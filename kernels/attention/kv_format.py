@@ -13,6 +13,7 @@ from stepgraph.kernels.attention.kv_cache import (
     DS_MLA_DIM,
     DS_MLA_NARROW,
     DS_MLA_TAIL,
+    NVFP4_BLOCK,
 )
 from stepgraph.kernels.common.cpu import read_vector
 from stepgraph.kernels.common.operands import FLOAT_DTYPES
@@ -20,9 +21,13 @@ from stepgraph.runtime.arrays.dtypes import (
     BFLOAT16,
     DS_MLA,
     FLOAT8,
+    FLOAT8_E5M2,
     FLOAT16,
     FLOAT32,
+    INT8,
+    LARGEST_E5M2,
     LARGEST_FLOAT8,
+    NVFP4,
     UINT8,
     DType,
     HostArray,
@@ -39,6 +44,9 @@ class KvFormat(NamedTuple):
 
 KV_FORMATS = {dtype: KvFormat((dtype,), (dtype,)) for dtype in FLOAT_DTYPES} | {
     FLOAT8: KvFormat((BFLOAT16, FLOAT16), (FLOAT8, UINT8), LARGEST_FLOAT8),
+    FLOAT8_E5M2: KvFormat((BFLOAT16, FLOAT16), (FLOAT8_E5M2, UINT8), LARGEST_E5M2),
+    INT8: KvFormat((BFLOAT16, FLOAT16), (INT8, UINT8), 127),
+    NVFP4: KvFormat((BFLOAT16, FLOAT16), (UINT8,), 6),
     DS_MLA: KvFormat((BFLOAT16,), (UINT8, FLOAT8)),
 }
 
@@ -68,6 +76,11 @@ def get_kv_dtype(kv_dtype: Any, dtype: Any, name: str = "kv_dtype") -> DType:
 
 
 def check_head_sizes(kv_dtype: DType, head_dim: int, value_dim: int) -> None:
+    if kv_dtype == NVFP4 and (head_dim % NVFP4_BLOCK or value_dim % NVFP4_BLOCK):
+        raise ValueError(
+            f'with kv_dtype="nvfp4", head_dim and value_dim must be multiples of {NVFP4_BLOCK}, '
+            f"got {head_dim} and {value_dim}"
+        )
     if kv_dtype == DS_MLA and (head_dim, value_dim) != (DS_MLA_DIM, DS_MLA_NARROW):
         raise ValueError(
             f'kv_dtype="{name_of(kv_dtype)}" has a head_dim of {DS_MLA_DIM} and a value_dim of '
@@ -123,7 +136,3 @@ class DsMlaPagesAt(PagesAt):
         scaled = np.clip(blocks / scales[..., None], -LARGEST_FLOAT8, LARGEST_FLOAT8)
         parts = scaled.astype(FLOAT8).reshape(narrow.shape), scales, tail
         super().store(slots, np.concatenate([each.view(UINT8) for each in parts], axis=-1))
-
-
-def pages_at(pages: Any, shape: tuple[int, ...], dtype: DType, scales: Any) -> PagesAt:
-    return (DsMlaPagesAt if dtype == DS_MLA else PagesAt)(pages, shape, dtype, scales)

@@ -8,7 +8,7 @@ from stepgraph.kernels.attention.kv_cache import KvCache
 from stepgraph.kernels.attention.kv_format import is_quantised, name_of
 from stepgraph.kernels.common.operands import KERNELS
 from stepgraph.runtime.arrays.checks import checked
-from stepgraph.runtime.arrays.dtypes import BOOL, FLOAT32, DType
+from stepgraph.runtime.arrays.dtypes import BOOL, FLOAT32, NVFP4, DType
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import Named, Number, converted
 from stepgraph.runtime.jit.structs import read_constant
@@ -32,6 +32,8 @@ class Options(NamedTuple, Generic[A]):
     new_v: A | None = None
     k_scale: A | Number | None = None
     v_scale: A | Number | None = None
+    k_block_scales: A | None = None  # once checked, scales by slot are in the KvCache alone
+    v_block_scales: A | None = None
     tree_mask: A | None = None
 
 
@@ -64,6 +66,8 @@ def checked_scales(
     k_scale: Any, v_scale: Any, cache: KvCache
 ) -> tuple[Strided | Number, Strided | Number]:
     """Latent values are stored with the keys, so by default they have the keys' scale."""
+    if cache.scales and cache.dtype != NVFP4:
+        return 1.0, 1.0
     keys = checked_scale(k_scale, "k_scale", cache)
     return keys, keys if cache.latent and v_scale is None else checked_scale(
         v_scale, "v_scale", cache

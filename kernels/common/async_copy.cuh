@@ -24,6 +24,19 @@ inline void copy_chunk(char* target, const char* source, bool valid) {
       "l"(source), "r"(int(valid)), "l"(policy));
 }
 
+// The same for a head that is half of a 128-byte line. Another block will soon read the other half,
+// so the line is fetched whole, and is not the first to be evicted.
+inline void copy_shared_chunk(char* target, const char* source, bool valid) {
+  copy_or_zero(*reinterpret_cast<uint4*>(target), source, valid);
+}
+
+// The same for 4 bytes.
+inline void copy_word(char* target, const char* source, bool valid) {
+  using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<unsigned>;
+  Copy::copy(*reinterpret_cast<const unsigned*>(source), *reinterpret_cast<unsigned*>(target),
+             valid);
+}
+
 // Starts bringing aligned bytes into L2. Before sm_90 it does nothing.
 inline void prefetch_to_l2(const char* source, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -10,7 +10,12 @@ namespace stepgraph {
 using Bfloat16 = cutlass::bfloat16_t;
 using Float16 = cutlass::half_t;
 using Float8 = cutlass::float_e4m3_t;
+using Float8E5M2 = cutlass::float_e5m2_t;
 enum class DsMlaByte : unsigned char {};  // of a record; see kv_format.cuh
+// Bytes whose scales are stored by slot; see formats/scaled.cuh.
+enum class ScaledFloat8 : unsigned char {};
+enum class ScaledInt8 : unsigned char {};
+enum class Nvfp4Pair : unsigned char {};
 
 template <class A, class B>
 constexpr bool kSame = cutlass::platform::is_same<A, B>::value;

@@ -33,9 +33,18 @@ struct PagedView {
   long long element;
 };
 
+// A KV cache's scales, if they are stored by slot. Those of one token and head are adjacent.
+struct ScaleView {
+  char* data;
+  long long page;
+  long long token;
+  long long head;
+};
+
 // Which loader a KV cache takes. Strided ones are loaded an element at a time. The others are in
-// whole and aligned chunks: a head's elements side by side, or vLLM's classic layout.
-enum KvLayout { kContiguous, kClassic, kStrided };
+// whole and aligned chunks: a head's elements side by side, or vLLM's classic layout. With a scale
+// after each head, as in vLLM, elements are side by side but aligned only to 32-bit words.
+enum KvLayout { kContiguous, kClassic, kStrided, kWords };
 
 constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kMaxInt = 0x7fffffff;
@@ -63,6 +72,10 @@ T* locate(const PagedView& pages, unsigned page, int token, int head, unsigned e
   return reinterpret_cast<T*>(pages.data + page * pages.page + token * pages.token +
                               head * pages.head + element / kPerChunk * pages.chunk +
                               element % kPerChunk * pages.element);
+}
+
+inline char* locate(const ScaleView& scales, unsigned page, int token, int head) {
+  return scales.data + page * scales.page + token * scales.token + head * scales.head;
 }
 
 }  // namespace stepgraph

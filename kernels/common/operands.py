@@ -13,6 +13,7 @@ _FILE = KERNELS / "common/operands.cuh"
 VectorView = read_struct(_FILE, "VectorView")
 TensorView = read_struct(_FILE, "TensorView")
 PagedView = read_struct(_FILE, "PagedView")
+ScaleView = read_struct(_FILE, "ScaleView")
 
 INDEX_DTYPES = (dtypes.INT32, dtypes.UINT32, dtypes.INT64)
 FLOAT_DTYPES = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
@@ -22,6 +23,10 @@ TYPE_NAMES = {
     dtypes.BFLOAT16: "stepgraph::Bfloat16",
     dtypes.FLOAT16: "stepgraph::Float16",
     dtypes.FLOAT8: "stepgraph::Float8",
+    dtypes.FLOAT8_E5M2: "stepgraph::Float8E5M2",
+    dtypes.SCALED_FLOAT8: "stepgraph::ScaledFloat8",
+    dtypes.INT8: "stepgraph::ScaledInt8",
+    dtypes.NVFP4: "stepgraph::Nvfp4Pair",
     dtypes.DS_MLA: "stepgraph::DsMlaByte",
 }
 MAX_INT = 2**31 - 1

@@ -7,16 +7,18 @@
 struct __half;
 struct __nv_bfloat16;
 struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
 
 namespace cutlass {
 struct half_t;
 struct bfloat16_t;
 struct float_e4m3_t;
+struct float_e5m2_t;
 }  // namespace cutlass
 
 namespace stepgraph::signature {
 
-// A dtype is NumPy's letter for its kind, and its size. 'B' is bfloat and 'E' is e4m3.
+// A dtype is NumPy's letter for its kind, and its size. 'B' is bfloat, 'E' e4m3 and 'W' e5m2.
 constexpr int dtype(char kind, int bytes) { return 256 * kind + bytes; }
 
 template <class T, class... Others>
@@ -33,6 +35,7 @@ constexpr int dtype_of() {
   if constexpr (kAmong<T, __half, cutlass::half_t>) return dtype('f', 2);
   if constexpr (kAmong<T, __nv_bfloat16, cutlass::bfloat16_t>) return dtype('B', 2);
   if constexpr (kAmong<T, __nv_fp8_e4m3, cutlass::float_e4m3_t>) return dtype('E', 1);
+  if constexpr (kAmong<T, __nv_fp8_e5m2, cutlass::float_e5m2_t>) return dtype('W', 1);
   if constexpr (kAmong<T, char, signed char, short, int, long, long long>) {
     return dtype('i', sizeof(T));
   }

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from stepgraph.kernels.common.operands import KERNELS
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, BY_NAME, FLOAT8, DType
+from stepgraph.runtime.arrays.dtypes import BFLOAT16, BY_NAME, FLOAT8, FLOAT8_E5M2, DType
 from stepgraph.runtime.jit.compiler import Binary, Source, compile_source
 from stepgraph.runtime.jit.template import Config, Template
 from stepgraph.runtime.jit.toolchain import CompileError
@@ -40,13 +40,13 @@ class Parameter:
     @cached_property
     def kind(self) -> str:
         """As in user_kernel.cuh."""
-        return {BFLOAT16: "B", FLOAT8: "E"}.get(self.dtype, self.dtype.kind)
+        return {BFLOAT16: "B", FLOAT8: "E", FLOAT8_E5M2: "W"}.get(self.dtype, self.dtype.kind)
 
     @cached_property
     def _bits(self) -> DType | None:
         """The integer type that carries a float which ctypes lacks."""
         size = self.dtype.itemsize
-        return np.dtype(f"u{size}") if self.kind in "fBE" and size < 4 else None
+        return np.dtype(f"u{size}") if self.kind in "fBEW" and size < 4 else None
 
     @cached_property
     def _range(self) -> tuple[float, float]:

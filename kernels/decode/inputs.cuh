@@ -91,17 +91,24 @@ class Inputs {
 
   // Puts the new tokens of the tile at `first` over whatever the cache held for them, and stores
   // them in the cache. A token is in one segment and one tile, so exactly one team stores it.
-  void insert_new_tokens(const Segment& segment, int first, char* stage) const {
+  void insert_new_tokens(const Segment& segment, int first, char* stage, float k_scale,
+                         float v_scale) const {
     const int first_new = segment.length - segment.count;
     const int stop = min(first + kTileTokens, segment.end);
 #pragma unroll 1
     for (int token = max(max(first, first_new), segment.begin); token < stop; ++token) {
       const int index = token - first_new;
       const unsigned page = staged.new_pages[index];
-      insert<typename S::KeyTile>(staged.new_keys[index], stage, args.k_pages, page, token);
-      if constexpr (!S::kLatent) {
-        insert<typename S::ValueTile>(staged.new_values[index], stage + S::kValueOffset,
-                                      args.v_pages, page, token);
+      if constexpr (S::kScaled) {
+        quantize<false>(staged.new_keys[index], stage, k_scale, page, token);
+        if constexpr (!S::kLatent)
+          quantize<true>(staged.new_values[index], stage, v_scale, page, token);
+      } else {
+        insert<typename S::KeyTile>(staged.new_keys[index], stage, args.k_pages, page, token);
+        if constexpr (!S::kLatent) {
+          insert<typename S::ValueTile>(staged.new_values[index], stage + S::kValueOffset,
+                                        args.v_pages, page, token);
+        }
       }
     }
     coord.sync_team();
@@ -120,8 +127,9 @@ class Inputs {
            *reinterpret_cast<const unsigned short*>(first + rows.element) << 16;
   }
 
-  static void store(unsigned word, Stored* target, float scale) {
-    if constexpr (kSame<Query, Stored>) {
+  template <class New>
+  static void store(unsigned word, New* target, float scale) {
+    if constexpr (kSame<Query, New>) {
       *reinterpret_cast<unsigned*>(target) = word;
     } else {
       target[0] = S::Format::encode(Query::bitcast(word), scale);
@@ -142,6 +150,33 @@ class Inputs {
       *reinterpret_cast<Unit*>(
           locate<Stored>(cache, page, token % S::kPageSize, coord.kv_head, element)) = unit;
     }
+  }
+
+  // `insert` for a format whose scales come from the token itself. One warp of the team does it.
+  template <bool kValues>
+  void quantize(const Query* source, char* stage, float scale, unsigned page,
+                unsigned token) const {
+    using Tile = Either<kValues, typename S::ValueTile, typename S::KeyTile>;
+    using Scale = typename S::Format::Scale;
+    if (coord.thread >= 32) return;
+    char* const tile = stage + (kValues ? S::kValueOffset : 0);
+    char* const scale_tile = stage + (kValues ? S::kValueScales : S::kKeyScales);
+    const PagedView& cache = kValues ? args.v_pages : args.k_pages;
+    const ScaleView& scales = kValues ? args.v_slot_scales : args.k_slot_scales;
+    const unsigned within = token % kTileTokens, slot = token % S::kPageSize;
+    const bool stores = coord.block_query == 0;
+    char* const head = locate<char>(cache, page, slot, coord.kv_head);
+    S::Format::quantize(
+        Tile::kDim * S::kPacked, scale, [&](int element) { return float(source[element]); },
+        [&](int i, Stored byte) {
+          *reinterpret_cast<Stored*>(tile + Tile::offset(within, i)) = byte;
+          if (stores) *reinterpret_cast<Stored*>(head + i * cache.element) = byte;
+        },
+        [&](int i, Scale own) {
+          *reinterpret_cast<Scale*>(scale_tile + S::KeyScales::offset(within, i * sizeof(Scale))) =
+              own;
+          if (stores) reinterpret_cast<Scale*>(locate(scales, page, slot, coord.kv_head))[i] = own;
+        });
   }
 
   const SplitArguments& args;

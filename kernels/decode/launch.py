@@ -7,7 +7,7 @@ from typing import Any
 
 from stepgraph.kernels.attention.call import LayerCall, Variant, variant_of
 from stepgraph.kernels.attention.geometry import Geometry
-from stepgraph.kernels.attention.kv_cache import KvCache
+from stepgraph.kernels.attention.kv_cache import SCALED_BY_SLOT, KvCache
 from stepgraph.kernels.attention.mask import make_mask
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import (
@@ -59,8 +59,10 @@ def _split_template(variant: Variant, tiling: Tiling) -> Template:
     cpu_kernel = functools.partial(cpu.split, variant)
     file = KERNELS / "decode/split_kv.cu"
     # If a further block fitted on an SM, those that start early would crowd onto the first ones.
-    # A kernel that flushes can need that few registers, and a ragged one finds only some SMs free.
-    shared = tiling.reserved_bytes if tiling.flush_keys or variant.ragged else tiling.shared_bytes
+    # A kernel that flushes or has scales by slot can need that few registers, and a ragged one
+    # finds only some SMs free.
+    crowds = tiling.flush_keys or variant.ragged or variant.kv_dtype in SCALED_BY_SLOT
+    shared = tiling.reserved_bytes if crowds else tiling.shared_bytes
     return Template(file, "split", SplitArguments, cpu_kernel, config, shared)
 
 
@@ -139,7 +141,7 @@ def split_launch(
 ) -> Launch:
     """`fields` are those of CallParams, `plan`, `partials` and `batch`. It may start `early`."""
     geometry, ragged = schedule.geometry, bool(fields["plan"].token_ends)
-    tiling = split_tiling(geometry, schedule.properties, layer.cache.latent)
+    tiling = split_tiling(layer.as_stored(geometry), schedule.properties, layer.cache.latent)
     sizes = {"query_tokens": geometry.query_tokens, "page_size": geometry.page_size}
     variant = layer.variant(geometry, layer.layout(4), ragged=ragged, **sizes)
     own = {"workers": schedule.workers, "chained": early and not ragged}

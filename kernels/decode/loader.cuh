@@ -78,6 +78,12 @@ class Loader {
       values = origin<ValueTile>(args.v_pages);
       asm("" : "+l"(values));
     }
+    if constexpr (S::kScaled) {
+      const int token = kTileSpans == 1 ? coord.thread % kTileTokens : 0;
+      key_scales = locate(args.k_slot_scales, 0, token, coord.kv_head);
+      value_scales = locate(args.v_slot_scales, 0, token, coord.kv_head);
+      asm("" : "+l"(key_scales), "+l"(value_scales));
+    }
   }
 
   // Starts loading the next tile, if there is one. Either way it is one cp.async group.
@@ -96,6 +102,7 @@ class Loader {
       if constexpr (!S::kLatent) {
         copy<ValueTile>(stage + S::kValueOffset, values, args.v_pages, first_page);
       }
+      if constexpr (S::kScaled) copy_scales(stage, first_page);
       run.first += coord.kTileStep;
       ++tile;
     }
@@ -167,13 +174,30 @@ class Loader {
     }
   }
 
+  // They travel with their tile, since a load of their own would drain the ring.
+  void copy_scales(char* stage, unsigned first_page) const {
+    const int within = coord.thread % kTileTokens;
+    const unsigned page = kTileSpans == 1 ? first_page : page_of(within);
+    const unsigned slot =
+        kPageSize == kTileTokens ? 0 : (run.first + (kTileSpans == 1 ? 0 : within)) % kPageSize;
+    const bool live = Range{run.begin, run.end}.has(run.first + within) && page < args.page_count;
+    const auto start = [&](auto tile, int offset, const char* source, const ScaleView& scales) {
+      tile.template copy<S::kTeamThreads, S::kLayout != kStrided>(
+          stage + offset, source + page * scales.page + slot * scales.token, coord.thread, live);
+    };
+    start(typename S::KeyScales(), S::kKeyScales, key_scales, args.k_slot_scales);
+    if constexpr (!S::kLatent) {
+      start(typename S::ValueScales(), S::kValueScales, value_scales, args.v_slot_scales);
+    }
+  }
+
   const SplitArguments& args;
   const ThreadCoord<S>& coord;
   const Segments<S>& segments;
   int next, row;  // `row` is that of `ahead`
   Run run = {}, ahead = {};
   int tile = 0;  // in `run`
-  const char *keys, *values;
+  const char *keys, *values, *key_scales, *value_scales;
 };
 
 }  // namespace stepgraph::decode

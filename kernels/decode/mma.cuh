@@ -13,7 +13,7 @@ namespace stepgraph::decode {
 
 template <class S>
 struct Fragments {
-  static constexpr int kValueTiles = ceil_div(S::ValueTile::kPaddedDim, 16);
+  static constexpr int kValueTiles = ceil_div(S::ValueTile::kPaddedDim * S::kPacked, 16);
   using Scores = float[S::kQueryTiles][4];
   using Sums = float[S::kQueryTiles][kValueTiles][4];
 };
@@ -24,9 +24,10 @@ class TensorCoreMma : public Fragments<S> {
   using KeyTile = typename S::KeyTile;
   using ValueTile = typename S::ValueTile;
   using F = Fragments<S>;
-  static constexpr bool kBytes = S::Format::kBits == 8;
+  static constexpr bool kBytes = S::Format::kBits == 8, kNibbles = S::Format::kBits == 4;
+  static constexpr int kPerLoad = 16 / S::Format::kBits;  // A operands from one ldmatrix
   using Operand = typename S::Operand;
-  static constexpr int kSteps = KeyTile::kPaddedDim / 16;
+  static constexpr int kSteps = KeyTile::kPaddedDim * S::kPacked / 16;
   // Wide values leave registers for only some of a query, and the rest is read for each tile.
   static constexpr int kHeldSteps = F::kValueTiles > 16 && kSteps > 8 ? 8 : kSteps;
 
@@ -35,6 +36,7 @@ class TensorCoreMma : public Fragments<S> {
 
   int value_column(int tile, int half) const {
     const int g = coord.lane / 4;
+    if constexpr (kNibbles) return 32 * (tile / 2) + 4 * g + 2 * (tile % 2) + half;
     return 16 * tile + (kBytes && !ValueTile::kTransposed ? 2 * g + half : g + 8 * half);
   }
 
@@ -65,15 +67,23 @@ class TensorCoreMma : public Fragments<S> {
     typename F::Scores chains[kChains] = {};
 #pragma unroll
     for (int pair = 0; pair < KeyTile::kPaddedChunks / 2; ++pair) {
-      unsigned k[4];
+      unsigned k[4], numbers[4][4];
       ldmatrix(tile + KeyTile::chunk_offset(coord.lane % 16, 2 * pair + coord.lane / 16), k);
+      if constexpr (kNibbles) {
+        widen(k, BlockScales::of_keys(tile + S::kKeyScales, pair, coord.lane), numbers);
+      }
 #pragma unroll
-      for (int half = 0; half < (kBytes ? 2 : 1); ++half) {
-        const int step = kBytes ? 2 * pair + half : pair;
+      for (int part = 0; part < kPerLoad; ++part) {
+        const int step = kPerLoad * pair + part;
         unsigned a[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          a[i] = kBytes ? widen(k[2 * half + i % 2] >> 16 * (i / 2)) : k[i];
+        for (int i = 0; i < 4; ++i) {
+          if constexpr (kNibbles) {
+            a[i] = numbers[part / 2 * 2 + i % 2][part % 2 * 2 + i / 2];
+          } else {
+            a[i] = kBytes ? widen(k[2 * part + i % 2] >> 16 * (i / 2)) : k[i];
+          }
+        }
 #pragma unroll
         for (int n = 0; n < S::kQueryTiles; ++n) {
           const auto b = [&](int i) {
@@ -99,16 +109,15 @@ class TensorCoreMma : public Fragments<S> {
       const float* pair = weights[i / 2] + 2 * (i % 2);
       cute::SM75_U32x1_MOVM_T::copy(pack<Operand>(pair[0], pair[1]), p[i / 2][i % 2]);
     }
-    constexpr int kTilesPerLoad = kBytes ? 2 : 1;
 #pragma unroll
     for (int pair = 0; pair < ValueTile::kPaddedChunks / 2; ++pair) {
-      unsigned a[kTilesPerLoad][4];
+      unsigned a[kPerLoad][4];
       load_values(tile, pair, valid, a);
 #pragma unroll
-      for (int half = 0; half < kTilesPerLoad; ++half) {
+      for (int part = 0; part < kPerLoad; ++part) {
 #pragma unroll
         for (int n = 0; n < S::kQueryTiles; ++n) {
-          mma_m16n8k16<Operand>(sums[n][kTilesPerLoad * pair + half], a[half], p[n][0], p[n][1]);
+          mma_m16n8k16<Operand>(sums[n][kPerLoad * pair + part], a[part], p[n][0], p[n][1]);
         }
       }
     }
@@ -117,9 +126,19 @@ class TensorCoreMma : public Fragments<S> {
  private:
   static unsigned widen(unsigned bits) { return S::Format::template decode<Operand>(bits); }
 
+  static void widen(const unsigned (&words)[4], const BlockScales& scales,
+                    unsigned (&numbers)[4][4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) S::Format::decode(words[i], scales.of[i], numbers[i]);
+  }
+
   // An ldmatrix of bytes gives each thread four adjacent elements, so the query follows suit.
   unsigned staged_pair(int n, int i) const {
     const int t = coord.lane % 4;
+    if constexpr (kNibbles) {  // eight, in pairs four apart
+      const uint4 x = *reinterpret_cast<const uint4*>(staged_queries[n] + 32 * (i / 4) + 8 * t);
+      return __byte_perm(i % 4 < 2 ? x.x : x.y, i % 4 < 2 ? x.z : x.w, i % 2 ? 0x7632 : 0x5410);
+    }
     const int element = 16 * (i / 2) + (kBytes ? 4 * t + 2 * (i % 2) : 2 * t + 8 * (i % 2));
     return *reinterpret_cast<const unsigned*>(staged_queries[n] + element);
   }
@@ -131,7 +150,15 @@ class TensorCoreMma : public Fragments<S> {
   template <int kTiles>
   void load_values(const char* tile, int pair, Range valid, unsigned (&a)[kTiles][4]) const {
     const unsigned lane = coord.lane;
-    if constexpr (!ValueTile::kTransposed) {
+    if constexpr (kNibbles) {
+      unsigned v[4], numbers[4][4];
+      ldmatrix<true>(tile + ValueTile::chunk_offset(lane % 16, 2 * pair + lane / 16), v);
+      const char* scales = tile - S::kValueOffset + S::kValueScales;
+      widen(v, BlockScales::of_values(scales, pair, lane), numbers);
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        a[i / 4][i % 4] = numbers[i / 8 * 2 + i % 4 / 2][i / 4 % 2 * 2 + i % 2];
+    } else if constexpr (!ValueTile::kTransposed) {
       unsigned v[4];
       ldmatrix<true>(tile + ValueTile::chunk_offset(lane % 16, 2 * pair + lane / 16), v);
 #pragma unroll

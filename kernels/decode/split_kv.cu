@@ -27,10 +27,29 @@ struct OnlineSoftmax {
 
   // Turns scores into weights, in place.
   void exponentiate(typename Fragments<S>::Scores& scores) {
+    exponentiate(scores, [](float one, float other) {
+      return shifted_max<typename S::Operand>(fmaxf(one, other));
+    });
+  }
+
+  // Into weights times the values' scales. It is those products that must suit float16, so they
+  // set the maximum.
+  void exponentiate(typename Fragments<S>::Scores& scores, const TokenScales& scales) {
+    const float shifts[] = {shifted_max<Float16>(scales.exponent(0)),
+                            shifted_max<Float16>(scales.exponent(1))};
+    exponentiate(scores, [&](float one, float other) {
+      return fmaxf(__fadd_ru(one, shifts[0]), __fadd_ru(other, shifts[1]));
+    });
+    scales.apply(scores);
+  }
+
+  // `maximum` takes a query's scores for the thread's two tokens.
+  template <class Maximum>
+  void exponentiate(typename Fragments<S>::Scores& scores, Maximum maximum) {
 #pragma unroll
     for (int n = 0; n < S::kQueryTiles; ++n) {
-      const float highest[] = {shifted_max<typename S::Operand>(fmaxf(scores[n][0], scores[n][2])),
-                               shifted_max<typename S::Operand>(fmaxf(scores[n][1], scores[n][3]))};
+      const float highest[] = {maximum(scores[n][0], scores[n][2]),
+                               maximum(scores[n][1], scores[n][3])};
       if (__any_sync(kAllLanes, highest[0] > maxima[n][0] || highest[1] > maxima[n][1])) {
         update_max(n, 0, highest[0]);
         update_max(n, 1, highest[1]);
@@ -187,11 +206,18 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
         cute::cp_async_wait<S::kStages - 1>();
         coord.sync_team();
         if (good) {
-          if (first + kTileTokens > first_new) inputs.insert_new_tokens(segment, first, tile);
+          if (first + kTileTokens > first_new)
+            inputs.insert_new_tokens(segment, first, tile, k_scale, v_scale);
           typename Fragments<S>::Scores scores;
           mma.qk(tile, scores);
+          constexpr bool kByTokens = kScaling<typename S::Stored> == kByToken;
+          if constexpr (kByTokens) TokenScales(tile + S::kKeyScales, coord.lane).apply(scores);
           scoring.apply(first, scores);
-          softmax.exponentiate(scores);
+          if constexpr (kByTokens) {
+            softmax.exponentiate(scores, TokenScales(tile + S::kValueScales, coord.lane));
+          } else {
+            softmax.exponentiate(scores);
+          }
           const Range valid = {segment.begin - first, segment.end - first};
           mma.pv(tile + S::kValueOffset, valid, scores, softmax.sums);
         }

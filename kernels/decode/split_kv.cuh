@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../attention/call.cuh"
-#include "tiles.cuh"
+#include "scales.cuh"
 
 namespace stepgraph::decode {
 
@@ -31,19 +31,27 @@ struct SplitShape : Config {
       kQueries < kWarpQueries * Config::kTeamWarps ? kQueries : kWarpQueries * Config::kTeamWarps;
   static constexpr int kBlocksPerHead = ceil_div(kQueries, kBlockQueries);
 
+  static constexpr bool kScaled = kScaling<Stored> != kByHead;
+  static constexpr int kPacked = Format::kBits == 4 ? 2 : 1;  // numbers in an element of a tile
+
   template <template <class, int, int> class Classic, int kDim>
   using Tile = Either<Config::kLayout == kClassic, Classic<Stored, kDim, kTeamThreads>,
-                      TokenMajor<Stored, kDim, kTeamThreads>>;
-  using KeyTile = Tile<ChunkMajor, Config::kHeadDim>;
+                      Either<Config::kLayout == kWords, TokenWords<Stored, kDim, kTeamThreads>,
+                             TokenMajor<Stored, kDim, kTeamThreads>>>;
+  using KeyTile = Tile<ChunkMajor, Config::kHeadDim / kPacked>;
   using ValueTile = Either<Config::kLatent, LeadingColumns<KeyTile, Stored, Config::kValueDim>,
-                           Tile<ElementMajor, Config::kValueDim>>;
+                           Tile<ElementMajor, Config::kValueDim / kPacked>>;
+  using KeyScales = ScaleTile<Stored, Config::kHeadDim>;
+  using ValueScales = ScaleTile<Stored, Config::kValueDim>;
 
   static constexpr int kValueOffset = Config::kLatent ? 0 : KeyTile::kBytes;  // in a stage
-  static constexpr int kStageBytes = KeyTile::kBytes + (Config::kLatent ? 0 : ValueTile::kBytes);
-  static constexpr int kPaddedHeadDim = round_up(Config::kHeadDim, 32);
+  static constexpr int kKeyScales = KeyTile::kBytes + (Config::kLatent ? 0 : ValueTile::kBytes);
+  static constexpr int kValueScales = kKeyScales + (Config::kLatent ? 0 : KeyScales::kBytes);
+  static constexpr int kStageBytes = round_up(kValueScales + ValueScales::kBytes, 128);
+  static constexpr int kPaddedHeadDim = round_up(Config::kHeadDim, 32 * kPacked);
   // Rows are padded by 16 bytes, so that the eight of a fragment fall in different banks.
   static constexpr int kQueryPitch = kPaddedHeadDim + 16 / sizeof(typename Config::Query);
-  static constexpr int kStatePitch = round_up(Config::kValueDim, 32) + 4;
+  static constexpr int kStatePitch = round_up(Config::kValueDim, 32 * kPacked) + 4;
 
   // Where a segment's queries are: its first token, and what must be below `batch`.
   static int token_of(const Segment& segment) { return Config::kRagged ? segment.token : 0; }
@@ -53,9 +61,11 @@ struct SplitShape : Config {
 
   // The current segment's small inputs; see inputs.cuh.
   struct Staged {
+    using New = Either<kScaled, typename Config::Query, Stored>;
+
     alignas(16) typename Config::Query queries[kBlockQueries][kQueryPitch];
-    alignas(16) Stored new_keys[Config::kQueryTokens][kPaddedHeadDim];
-    alignas(16) Stored new_values[Config::kQueryTokens][kStatePitch - 4];
+    alignas(16) New new_keys[Config::kQueryTokens][kPaddedHeadDim];
+    alignas(16) New new_values[Config::kQueryTokens][kStatePitch - 4];
     unsigned new_pages[round_up(Config::kQueryTokens, 4)];
   };
 

@@ -3,6 +3,7 @@
 // A thread's chunks belong to kLookups tokens, and in each they start at `first_chunk`.
 #pragma once
 
+#include "../attention/kv_format.cuh"
 #include "../common/async_copy.cuh"
 #include "plan.cuh"
 
@@ -48,8 +49,29 @@ struct TokenMajor : TileShape<Stored, kDim> {
     for (int base = 0; base < S::kPaddedChunks; base += kLanes) {
       const unsigned chunk = base + thread % kLanes;
       if (chunk >= S::kPaddedChunks) continue;
-      copy_chunk(tile + chunk_offset(token(thread, lookup), chunk), source + 16 * base,
-                 valid && chunk < S::kChunks);
+      constexpr bool kHalfLine = kScaling<Stored> != kByHead && S::kChunks % 8;
+      constexpr auto start = kHalfLine ? copy_shared_chunk : copy_chunk;
+      start(tile + chunk_offset(token(thread, lookup), chunk), source + 16 * base,
+            valid && chunk < S::kChunks);
+    }
+  }
+};
+
+// The same tile, from bytes that are aligned only to words. A warp copies one token at a time.
+template <class Stored, int kDim, int kThreads>
+struct TokenWords : TokenMajor<Stored, kDim, kThreads> {
+  using S = TokenMajor<Stored, kDim, kThreads>;
+  static constexpr int kLookups = kTileTokens * 32 / kThreads;
+
+  static int token(unsigned thread, int lookup) { return thread / 32 + lookup * (kThreads / 32); }
+  static long long first_chunk(const PagedView&, unsigned thread) { return thread % 32 * 4; }
+  static void copy(char* tile, const char* source, const PagedView&, unsigned thread, int lookup,
+                   bool valid) {
+#pragma unroll
+    for (int base = 0; base < S::kPaddedDim; base += 128) {
+      const unsigned byte = base + thread % 32 * 4;
+      if (byte >= S::kPaddedDim) continue;
+      copy_word(tile + S::offset(token(thread, lookup), byte), source + base, valid && byte < kDim);
     }
   }
 };

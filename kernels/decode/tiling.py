@@ -7,9 +7,10 @@ import functools
 from dataclasses import dataclass
 
 from stepgraph.kernels.attention.geometry import NARROW_DIM, Geometry
+from stepgraph.kernels.attention.kv_cache import SCALED_BY_SLOT, element_bytes, scale_bytes
 from stepgraph.kernels.attention.softmax import flush_keys
 from stepgraph.kernels.common.operands import KERNELS, MAX_INT
-from stepgraph.runtime.arrays.dtypes import FLOAT32
+from stepgraph.runtime.arrays.dtypes import FLOAT32, NVFP4, DType
 from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.cuda.memory import ceil_div, round_up
 from stepgraph.runtime.jit.structs import read_constant
@@ -69,19 +70,22 @@ def _power_of_two_above(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-def _tile_bytes(dim: int, itemsize: int) -> int:
-    """TileShape::kBytes (tiles.cuh). The kernel asserts that the totals agree."""
-    chunks = round_up(ceil_div(dim * itemsize, 16), 2)
-    return TILE_TOKENS * 16 * round_up(chunks, min(8, _power_of_two_above(chunks)))
+def _tile_bytes(dim: int, dtype: DType) -> int:
+    """TileShape::kBytes and ScaleTile::kBytes. The kernel asserts that the totals agree."""
+    chunks = round_up(ceil_div(element_bytes(dtype, dim), 16), 2)
+    elements = 16 * round_up(chunks, min(8, _power_of_two_above(chunks)))
+    return TILE_TOKENS * (elements + round_up(scale_bytes(dtype, dim), 4))
 
 
 def _other_shared_bytes(geometry: Geometry, teams: int, queries: int) -> int:
     """SplitShape::Shared (split_kv.cuh) without its rings."""
-    key_dim, value_dim = round_up(geometry.head_dim, 32), round_up(geometry.value_dim, 32)
+    step = 64 if geometry.kv_dtype == NVFP4 else 32
+    key_dim, value_dim = round_up(geometry.head_dim, step), round_up(geometry.value_dim, step)
+    new = geometry.dtype if geometry.kv_dtype in SCALED_BY_SLOT else geometry.kv_dtype
     tokens = geometry.query_tokens
     states = teams * queries * 4 * (value_dim + 4)
     staged = queries * (key_dim * geometry.dtype.itemsize + 16)
-    staged += tokens * (key_dim + value_dim) * geometry.kv_dtype.itemsize + 4 * round_up(tokens, 4)
+    staged += tokens * (key_dim + value_dim) * new.itemsize + 4 * round_up(tokens, 4)
     return states + staged + 4 * round_up(queries, 4)
 
 
@@ -90,8 +94,12 @@ def _fit_tiling(
 ) -> Tiling | None:
     shared_limit = (properties.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
     dims = geometry.head_dim, geometry.value_dim
-    stage_bytes = sum(_tile_bytes(dim, geometry.kv_dtype.itemsize) for dim in dims[: 2 - latent])
+    stage_bytes = round_up(
+        sum(_tile_bytes(dim, geometry.kv_dtype) for dim in dims[: 2 - latent]), 128
+    )
     wanted_stages = 2 if max(dims) <= NARROW_DIM else 3  # a wide tile is long in the MMAs
+    if geometry.kv_dtype == NVFP4 and max(dims) <= 128:
+        wanted_stages = 4  # as many bytes as two of FP8
     queries = geometry.group * geometry.query_tokens
     tile_registers = round_up(dims[0], 32) // 8 + round_up(dims[1], 32) // 4
     max_tiles = (
@@ -154,7 +162,7 @@ def _choose_workers(resident_blocks: int, worker_blocks: int) -> int:
 def make_schedule(geometry: Geometry, properties: Properties) -> Schedule:
     latent = geometry.expects_latent
     if geometry.head_dim > NARROW_DIM and not _choose_tiling(geometry, properties, latent):
-        latent = True
+        latent = geometry.kv_dtype != NVFP4
     tiling = split_tiling(geometry, properties, latent)
     worker_blocks = blocks_per_worker(geometry, tiling)
     workers = _choose_workers(tiling.blocks * properties.multiprocessors, worker_blocks)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.kernels.attention.kv_format import pages_at
 from stepgraph.kernels.common.cpu import read_vector, tensor_at
 from stepgraph.kernels.common.operands import KINDS
+from stepgraph.kernels.formats.cpu import pages_at
 from stepgraph.runtime.arrays.dtypes import FLOAT32, INT64, DType
 from stepgraph.runtime.arrays.strided import numpy_at
 
@@ -40,7 +40,9 @@ def move_slots(given: DType, stored: DType, gather: bool, args: Any) -> None:
     slots = np.divmod(both[0, moving], args.page_size)
     for which, dim in enumerate(filter(None, args.dims)):
         shape = args.slot_count // args.page_size, args.page_size, args.heads, dim
-        cache = pages_at(args.pages[which], shape, stored, args.scales[which])
+        cache = pages_at(
+            args.pages[which], shape, stored, args.scales[which], args.slot_scales[which]
+        )
         rows = tensor_at(args.rows[which], (args.tokens, 1, args.heads, dim), given)[:, 0]
         if gather:
             rows[moving] = cache.stored(slots)

@@ -103,6 +103,7 @@ def slots_launch(
         pages=cache.pages(),
         rows=tuple(map(tensor_view, rows)),
         scales=tuple(map(vector_view, scales)),
+        slot_scales=cache.slot_scales(),
         slots=vector_view(slots),
         partners=vector_view(partners),
         slot_count=cache.page_count * cache.page_size,

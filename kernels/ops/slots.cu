@@ -1,5 +1,5 @@
 // Moves tokens between dense rows and slots of the KV cache. Grid: (tokens, keys and any values).
-#include "../attention/kv_format.cuh"
+#include "../formats/scaled.cuh"
 
 namespace stepgraph {
 
@@ -7,6 +7,7 @@ struct SlotArguments {
   PagedView pages[2];
   TensorView rows[2];  // [token, -, head, element]
   VectorView scales[2];
+  ScaleView slot_scales[2];
   VectorView slots;
   VectorView partners;  // a token moves only if its slot and its partner are both in the cache
   long long slot_count;
@@ -26,7 +27,7 @@ __global__ void move_slots(const __grid_constant__ SlotArguments args) {
   row.data = locate<char>(row, token, 0, 0);
   move_token<typename Config::Given, typename Config::Stored, Config::kGather>(
       row, args.pages[which], {unsigned(slot / args.page_size), int(slot % args.page_size)},
-      args.scales[which], args.heads, args.dims[which]);
+      args.scales[which], args.slot_scales[which], args.heads, args.dims[which]);
 }
 
 }  // namespace stepgraph

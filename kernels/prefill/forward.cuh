@@ -10,7 +10,9 @@ template <class Config>
 struct ForwardShape : Config {
   using Stored = typename Config::Stored;
   using Format = KvFormat<Stored>;
-  using Operand = typename Format::template Operand<typename Config::Query>;  // of the MMAs
+  // Of the MMAs. Times its token's scale, an element needs the queries' range.
+  using Operand = Either<kScaling<Stored> == kByToken, typename Config::Query,
+                         typename Format::template Operand<typename Config::Query>>;
   using P = Mma<Operand>;
 
   using QueryTile = SmemTile<typename Config::Query, Config::kHeld, Config::kHeadDim>;
@@ -19,6 +21,7 @@ struct ForwardShape : Config {
 
   // Whether a tile of the KV cache is complete once its copies land.
   static constexpr bool kCopied = Config::kAligned && kSame<Stored, Operand>;
+  static constexpr bool kScaled = kScaling<Stored> != kByHead;  // see dequantize.cuh
 
   // Wide values have too many sums for one consumer's registers. Two then hold the same queries:
   // the first takes the first columns, and the second as many of the last, to the end of a block.

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepgraph.kernels.attention.call import Variant, variant_of
 from stepgraph.kernels.attention.geometry import Geometry
-from stepgraph.kernels.attention.kv_cache import KvLayout
+from stepgraph.kernels.attention.kv_cache import SCALED_BY_SLOT, KvLayout
 from stepgraph.kernels.attention.score import ScoreVariant
 from stepgraph.kernels.attention.softmax import flush_keys
 from stepgraph.kernels.common.operands import KERNELS
@@ -34,7 +34,11 @@ def _forward_template(
 ) -> Template:
     tiling = forward_tiling(variant, properties)
     own = {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
-    own["kPrefetch"] = variant.layout is KvLayout.CONTIGUOUS and variant.latent
+    own["kPrefetch"] = (
+        variant.layout is KvLayout.CONTIGUOUS
+        and variant.latent
+        and variant.kv_dtype not in SCALED_BY_SLOT
+    )
     file, config = KERNELS / "prefill/forward.cu", config_of(variant, tiling) | own
     cpu_kernel = functools.partial(cpu.forward, variant, invariant)
     return Template(file, "prefill", Problem, cpu_kernel, config, tiling.shared_bytes)

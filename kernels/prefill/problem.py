@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepgraph.kernels.attention.call import LayerCall, Variant
-from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, KvLayout
+from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, SCALED_BY_SLOT, KvLayout
 from stepgraph.kernels.attention.mask import key_range, make_mask
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import MAX_INT, TensorView
@@ -39,7 +39,7 @@ class PrefillCall:
         return self.state.owner or self.state if self.paged else None
 
     def variant(self, *others: Strided | None, listed: bool = False) -> Variant:
-        aligned = self.layer.layout(CHUNK_BYTES, *others) is KvLayout.CONTIGUOUS
+        aligned = self.layer.layout(CHUNK_BYTES, *others) in (KvLayout.CONTIGUOUS, KvLayout.WORDS)
         layout = KvLayout.CONTIGUOUS if aligned else KvLayout.STRIDED  # none is for the classic one
         return self.layer.variant(self.state.geometry, layout, listed=listed)
 
@@ -82,6 +82,7 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
     if tiling is None:
         return config
     asynchronous = aligned and variant.dtype == variant.kv_dtype
+    holds_scales = variant.kv_dtype == DS_MLA or variant.kv_dtype in SCALED_BY_SLOT
     return config | {
         "kConsumers": tiling.consumers,
         "kHeld": tiling.held,
@@ -89,7 +90,7 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
         "kStages": tiling.stages,
         "kHeldStages": tiling.held_stages,
         "kSharedBytes": tiling.shared_bytes,
-        "kProducerRegisters": 40 if asynchronous else 72 if variant.kv_dtype == DS_MLA else 56,
+        "kProducerRegisters": 40 if asynchronous else 72 if holds_scales else 56,
     }
 
 

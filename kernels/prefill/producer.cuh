@@ -1,6 +1,7 @@
 // The forward kernel's producer: claims work, and fills the rings of queries, keys and values.
 #pragma once
 
+#include "dequantize.cuh"
 #include "forward.cuh"
 
 namespace stepgraph::prefill {
@@ -25,6 +26,13 @@ class TileCursor {
     if constexpr (!S::kLatent) value_row = slot.in(problem.v_pages, kv_head);
     key += S::kStreamed;
     seek();
+  }
+
+  void advance(ScaledRow& key_row, ScaledRow& value_row) {
+    const Slot slot = found();
+    key_row.scales = locate(problem.k_slot_scales, slot.page, slot.offset, kv_head);
+    value_row.scales = locate(problem.v_slot_scales, slot.page, slot.offset, kv_head);
+    advance(key_row.elements, value_row.elements);
   }
 
   // Brings the next tile as far as L2.
@@ -63,7 +71,7 @@ template <class S, int kLag>
 class TileRing {
   using Stored = typename S::Stored;
   using Scales = typename S::Format::Scales;
-  static constexpr bool kWidens = S::kAligned && !S::kCopied;
+  static constexpr bool kWidens = S::kAligned && !S::kCopied && !S::kScaled;
   static_assert(kLag == 0 || kSame<Scales, NoScales>, "it holds one tile's scales");
 
  public:
@@ -85,6 +93,13 @@ class TileRing {
   }
 
   template <class Tile>
+  void fetch(bool any, Tile* tiles, ScaledRow row, const PagedView& cache) {
+    if (!any) return;
+    load_scaled<Stored, S::kAligned>(tiles[fetched.await_empty()], row, cache);
+    fetched.publish_stores();
+  }
+
+  template <class Tile>
   void finish(bool any, Tile* tiles) {
     if constexpr (kWidens) {
       if (!any) return;
@@ -102,7 +117,7 @@ class TileRing {
 template <class S>
 void produce(const Problem& problem, ForwardShared<S>& shared) {
   // A tile that waits to be widened holds its stage, so a ring needs a stage more than the lag.
-  constexpr int kLag = S::kCopied || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
+  constexpr int kLag = S::kCopied || S::kScaled || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
   constexpr int kClaimAhead = 3;  // tiles before the end of the work
   static_assert(kLag <= 2);
   PipelineState<S::kHeldStages> queries(shared.query_barriers);
@@ -124,10 +139,10 @@ void produce(const Problem& problem, ForwardShared<S>& shared) {
 
     // The values run a tile behind the keys, as the consumers take them.
     const auto has = [&](unsigned tile) { return tile < tiles; };
-    const char *key_row = nullptr, *value_row = nullptr;
+    Either<S::kScaled, ScaledRow, const char*> key_row = {}, value_row = {};
 #pragma unroll 1
     for (int tile = 0; tile <= tiles + (kLag > 0); ++tile) {
-      const char* const behind = value_row;
+      const auto behind = value_row;
       if (tile == max(tiles - kClaimAhead, 0)) scheduler.claim();
       if (has(tile)) cursor.advance(key_row, value_row);
       keys.fetch(has(tile), shared.keys, key_row, problem.k_pages);

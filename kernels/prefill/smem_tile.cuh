@@ -28,6 +28,12 @@ struct alignas(1024) SmemTile {
     return threadIdx.x % 8 < kRows / 16 ? threadIdx.x / 8 + threadIdx.x % 8 * 16 : kMaxInt / 2;
   }
 
+  // The address of this thread's i-th row.
+  static const char* from_owner(const char* own, int i) {
+    return reinterpret_cast<const char*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), i, 8));
+  }
+
   // For the whole producer. A null row becomes zeros, so unused memory never meets an MMA.
   // The strides are a PagedView struct's, and are not used if the rows are `kAligned`.
   template <class Stored, bool kAligned>
@@ -136,11 +142,6 @@ struct alignas(1024) SmemTile {
   template <class Stored>
   static constexpr int kNarrowPairs =
       KvFormat<Stored>::kNarrowDim < kDim ? KvFormat<Stored>::kNarrowDim / 16 : kSteps;
-
-  static const char* from_owner(const char* own, int i) {
-    return reinterpret_cast<const char*>(
-        __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), i, 8));
-  }
 
   // One of a pair of chunks in the thread's i-th row. Half of a row's threads take the odd chunk
   // first, so that the eight use different banks.

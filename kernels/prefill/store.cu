@@ -24,7 +24,8 @@ __global__ void store_tokens(const __grid_constant__ Problem problem) {
   given.element *= kUnit;
   move_token<Either<kInChunks, uint4, Given>, Either<kInChunks, uint4, Stored>>(
       given, values ? problem.v_pages : problem.k_pages, problem.slot_of(row, position),
-      values ? problem.v_scale : problem.k_scale, problem.kv_heads,
+      values ? problem.v_scale : problem.k_scale,
+      values ? problem.v_slot_scales : problem.k_slot_scales, problem.kv_heads,
       (values ? Config::kValueDim : Config::kHeadDim) / kUnit);
 }
 

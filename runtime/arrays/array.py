@@ -10,7 +10,14 @@ import numpy as np
 
 from stepgraph.runtime.arrays import dlpack
 from stepgraph.runtime.arrays.copy import copy_launch, fill_launch
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT8, DType, HostArray, get_dtype
+from stepgraph.runtime.arrays.dtypes import (
+    BFLOAT16,
+    FLOAT8,
+    FLOAT8_E5M2,
+    DType,
+    HostArray,
+    get_dtype,
+)
 from stepgraph.runtime.arrays.libraries import FOREIGN, NATIVE, current_streams
 from stepgraph.runtime.arrays.strided import Strided, check_writable, is_dense, numpy_view
 from stepgraph.runtime.arrays.views import view, wait_for_producer
@@ -166,7 +173,7 @@ class Array(Strided):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if not self.place.is_gpu or self.dtype in (BFLOAT16, FLOAT8):
+        if not self.place.is_gpu or self.dtype in (BFLOAT16, FLOAT8, FLOAT8_E5M2):
             raise AttributeError("__cuda_array_interface__ cannot describe this array: use DLPack")
         self._export()
         return {

@@ -11,11 +11,19 @@ from stepgraph.runtime.cuda.device import CPU, gpu
 
 HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPIED = 1, 2
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6, "float8_e4m3fn": 10}
+_CODES = {
+    "int": 0,
+    "uint": 1,
+    "float": 2,
+    "bfloat": 4,
+    "bool": 6,
+    "float8_e4m3fn": 10,
+    "float8_e5m2": 12,
+}
 
 
 def _type_code(dtype: DType) -> int:
-    return _CODES[dtype.name.rstrip("0123456789")]
+    return _CODES.get(dtype.name) or _CODES[dtype.name.rstrip("0123456789")]
 
 
 _DTYPES = {(_type_code(dtype), 8 * dtype.itemsize, 1): dtype for dtype in BY_NAME.values()}
