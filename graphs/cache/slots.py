@@ -23,8 +23,8 @@ def _checked_cache(k_pages: Any, v_pages: Any, kv_dtype: Any, finds_latent: bool
     cache = checked_cache(k_pages, v_pages, None, dtype, written=True, finds_latent=finds_latent)
     if cache.dtype not in KV_FORMATS:
         raise TypeError(
-            f'k_pages must be bfloat16, float16, float32, FP8, int8, or uint8 with kv_dtype="{FLOAT8}", '
-            f"got {cache.dtype}"
+            f"k_pages must be bfloat16, float16, float32, FP8, int8, or uint8 with "
+            f'kv_dtype="{FLOAT8}", got {cache.dtype}'
         )
     return cache
 
