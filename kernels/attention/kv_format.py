@@ -68,10 +68,17 @@ def find_kv_dtype(kv_dtype: Any, name: str, among: Collection[DType] = KV_FORMAT
     return get_dtype(kv_dtype, name, among, others=records)
 
 
-def get_kv_dtype(kv_dtype: Any, dtype: Any, name: str = "kv_dtype") -> DType:
-    """Of a KV cache under queries of `dtype`, which is also the default."""
+def get_kv_dtype(
+    kv_dtype: Any, dtype: Any, name: str = "kv_dtype", *, plain: bool = False
+) -> DType:
+    """Of a KV cache under queries of `dtype`, which is also the default.
+
+    A `plain` one is an array of its own numbers, which needs no scales by slot.
+    """
     own = get_dtype(dtype)
     among = [stored for stored, each in KV_FORMATS.items() if own in each.queries]
+    if plain:
+        among = [each for each in among if each not in (INT8, NVFP4, DS_MLA)]
     return own if kv_dtype is None else find_kv_dtype(kv_dtype, f"with dtype {own}, {name}", among)
 
 

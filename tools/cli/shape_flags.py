@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from stepgraph.kernels.attention.geometry import make_geometry
+from stepgraph.kernels.attention.kv_format import get_kv_dtype
 from stepgraph.runtime.files import naming, read_object
 from stepgraph.tools.cli.model_config import attention_layers
 from stepgraph.tools.cli.options import flag_group
@@ -29,7 +30,9 @@ def shape_from_flags(
     value_dim: Annotated[int | None, Option(help="Default: the head size.")] = None,
     page_size: Annotated[int | None, Option(help="Default: 16.")] = None,
     dtype: Annotated[str | None, Option(help="bfloat16 (default), float16 or float32.")] = None,
-    kv_dtype: Annotated[str | None, Option(help="float8_e4m3fn. Default: the dtype.")] = None,
+    kv_dtype: Annotated[
+        str | None, Option(help="float8_e4m3fn or float8_e5m2. Default: the dtype.")
+    ] = None,
     query_tokens: Annotated[int | None, Option(help="Per row. Default: 1.")] = None,
     soft_cap: Annotated[float | None, Option(help="Cap the scores at this.")] = None,
     alibi: Annotated[bool, Option("--alibi", help="Add ALiBi slopes.")] = False,
@@ -38,6 +41,8 @@ def shape_from_flags(
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     layers = (_read_config(config) if config else Shape()).layers()
     shape = Shape.of([dataclasses.replace(each, **given) for each in layers])
+    if kv_dtype is not None:  # the commands make up no scales
+        get_kv_dtype(kv_dtype, shape.dtype, plain=True)
     for kind, count in shape.kinds().items() if shape.unlike else ():
         with naming(f"{config}, in {count} of its {len(layers)} layers"):
             make_geometry(**kind.keywords(), max_batch=1, max_length=1)

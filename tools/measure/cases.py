@@ -8,7 +8,8 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from stepgraph.kernels.attention.kv_cache import head_bytes
-from stepgraph.runtime.arrays.dtypes import DS_MLA, get_dtype
+from stepgraph.kernels.attention.kv_format import get_kv_dtype
+from stepgraph.runtime.arrays.dtypes import DS_MLA, SCALED_FLOAT8, DType, get_dtype
 from stepgraph.runtime.cuda.memory import ceil_div
 
 Runs = tuple[tuple[int, int], ...]  # (how many rows, tokens in each)
@@ -27,6 +28,7 @@ class Case:
     page_size: int = 16
     dtype: str = "bfloat16"
     kv_dtype: str | None = None
+    token_scales: bool = False  # of FP8. An int8 cache always has them
     window: int | None = None
     query_tokens: int = 1
     batch_invariant: bool = False
@@ -64,11 +66,16 @@ class Case:
         return self.latent or self.head_dim
 
     @property
+    def stored(self) -> DType:
+        if self.top:
+            return DS_MLA
+        return SCALED_FLOAT8 if self.token_scales else get_kv_dtype(self.kv_dtype, self.dtype)
+
+    @property
     def token_bytes(self) -> int:
         """Of one token's keys and values, in one layer."""
-        stored = DS_MLA if self.top else get_dtype(self.kv_dtype or self.dtype)
         return self.kv_heads * head_bytes(
-            stored, self.head_dim, 0 if self.latent else self.head_dim
+            self.stored, self.head_dim, 0 if self.latent else self.head_dim
         )
 
     @property
@@ -165,6 +172,17 @@ def _option(base: str, label: str, bar: float, **change: Any) -> Case:
     return replace(case, name=f"{base}+{label}", base=base, bar=bar, **change)
 
 
+def _formats(base: str) -> tuple[Case, ...]:
+    return (
+        _option(base, "e5m2", 1.03, kv_dtype="float8_e5m2"),
+        _option(base, "token-scales", 1.10, token_scales=True),
+        _option(base, "int8", 1.10, kv_dtype="int8"),
+        _option(base, "token-records", 1.10, token_scales=True, layout="record"),
+        _option(base, "nvfp4", 0.80, kv_dtype="nvfp4"),
+        _option(base, "nvfp4-head-major", 0.80, kv_dtype="nvfp4", layout="head-major"),
+    )
+
+
 OPTIONS = (
     _option("b32-2k", "sinks", 1.03, sinks=True),
     # Models cap at 30 or 50, which would change these scores too little for the check to see.
@@ -177,6 +195,8 @@ OPTIONS = (
     _option("b32-2k", "page1", 1.15, page_size=1),
     _option("b1-32k", "invariant", 1.20, batch_invariant=True),
     _option("serving-mix", "invariant", 1.20, batch_invariant=True),
+    *_formats("fp8-b32-2k"),
+    *_formats("fp8-b64-8k"),
 )
 CASES = {case.name: case for case in STANDARD + OPTIONS}
 PROMPTS = (

@@ -10,13 +10,14 @@ import numpy as np
 
 import stepgraph as sg
 from stepgraph.kernels.attention.geometry import make_geometry
-from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES
+from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, SCALED_BY_SLOT
 from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, UINT8, HostArray
 from stepgraph.runtime.cuda.device import Device, get_device
 from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.tools.measure.cases import LAYOUTS, Case
 from stepgraph.tools.measure.random_fill import fill_normal
 from stepgraph.tools.measure.reference import expected_output
+from stepgraph.tools.measure.scaled_cache import scaled_cache
 from stepgraph.tools.measure.timing import pause_after_free
 
 AnyAttention = sg.DecodeAttention | sg.Attention
@@ -117,10 +118,16 @@ class Problem:
 
         pages = int(self.page_counts.sum()) - case.repeated_tokens // case.page_size
         size = cache_bytes(case, self.layers)
-        self.memory = fill_normal((arena or Arena(place)).take(size).view(geometry.kv_dtype), 0)
+        self.memory = (arena or Arena(place)).take(size)
         self.table = _shuffled_table(case, self.page_counts)
-        cache = self.memory.reshape(self.layers, 1 if case.latent else 2, pages, -1)
-        (self.k_pages, self.v_pages), self._token_major = _cache_views(case, cache)
+        self._scaled, exact_in = None, None
+        if case.stored in SCALED_BY_SLOT:
+            self._scaled = scaled_cache(case, self.memory, self.layers, pages)
+            self.k_pages, self.v_pages = self._token_major = self._scaled.pages
+        else:
+            self.memory = fill_normal(self.memory.view(exact_in := geometry.kv_dtype), 0)
+            cache = self.memory.reshape(self.layers, 1 if case.latent else 2, pages, -1)
+            (self.k_pages, self.v_pages), self._token_major = _cache_views(case, cache)
 
         def per_token(heads: int) -> sg.Array:
             tokens = (case.query_tokens,) if case.query_tokens > 1 else ()
@@ -128,8 +135,8 @@ class Problem:
             return sg.empty((rows, *tokens, heads, case.head_dim), geometry.dtype, place)
 
         self.q = fill_normal(per_token(case.query_heads), 1)
-        self.new_k = fill_normal(per_token(case.kv_heads), 2, exact_in=geometry.kv_dtype)
-        self.new_v = fill_normal(per_token(case.kv_heads), 3, exact_in=geometry.kv_dtype)
+        self.new_k = fill_normal(per_token(case.kv_heads), 2, exact_in=exact_in)
+        self.new_v = fill_normal(per_token(case.kv_heads), 3, exact_in=exact_in)
         self.out = sg.empty(
             (self.layers, *self.q.shape[:-1], case.value_dim), geometry.dtype, place
         )
@@ -169,6 +176,7 @@ class Problem:
         with sg.record(self.device, chain_layers=chained) as graph:
             for layer in range(self.layers):
                 pages = self.k_pages[layer], self.v_pages[layer]
+                keywords |= self._scaled.keywords(layer) if self._scaled else {}
                 attention(self.q, *pages, out=self.out[layer], **keywords)
         return graph
 
@@ -185,5 +193,7 @@ class Problem:
         keywords: dict[str, Any] = {**self.options, "window": self.case.window}
         if append:
             keywords.update(new_k=shared(self.new_k), new_v=shared(self.new_v))
+        if self._scaled:
+            keywords["scales"] = self._scaled.scales
         keys, values = self._token_major
         return expected_output(shared(self.q), keys, values, self.table, self.lengths, **keywords)

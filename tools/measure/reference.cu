@@ -18,6 +18,8 @@ struct ReferenceArguments {
   Operand q;
   Operand keys;
   Operand values;
+  Operand key_scales;  // null, or float32 for each token, or E4M3 for each 16 elements of E2M1
+  Operand value_scales;
   Operand new_k;  // null: the cache already holds the last tokens
   Operand new_v;
   const int* table;
@@ -42,19 +44,22 @@ struct ReferenceArguments {
 constexpr int kMaxHeadDim = 576;
 
 // A finite number of any binary format. With its fields moved to where float32 has them, only the
-// exponent's bias is off, which a power of two corrects.
+// exponent's bias is off, which a power of two corrects. With no mantissa it is an int8.
 template <int kBits, int kMantissaBits>
 double number_at(const Operand& from, int layer, int row, int token, int head, int element) {
+  const int shift = kBits == 4 ? element % 2 * 4 : 0;
+  if (kBits == 4) element /= 2;
   const char* address = from.data + layer * from.strides[0] + row * from.strides[1] +
                         token * from.strides[2] + head * from.strides[3] +
                         element / from.chunk * from.strides[4] +
                         element % from.chunk * from.strides[5];
-  const unsigned bits = kBits == 8    ? *reinterpret_cast<const unsigned char*>(address)
+  if constexpr (kMantissaBits == 0) return *reinterpret_cast<const signed char*>(address);
+  const unsigned bits = kBits <= 8    ? *reinterpret_cast<const unsigned char*>(address) >> shift
                         : kBits == 16 ? *reinterpret_cast<const unsigned short*>(address)
                                       : *reinterpret_cast<const unsigned*>(address);
   constexpr unsigned kSign = 1u << (kBits - 1);
   constexpr unsigned kBias = (1u << (kBits - kMantissaBits - 2)) - 1;
-  const float magnitude = __uint_as_float((bits & ~kSign) << (23 - kMantissaBits)) *
+  const float magnitude = __uint_as_float((bits & (kSign - 1)) << (23 - kMantissaBits)) *
                           __uint_as_float((127 + 127 - kBias) << 23);
   return bits & kSign ? -magnitude : magnitude;
 }
@@ -72,11 +77,17 @@ __global__ void __launch_bounds__(Config::kThreads)
     return number_at<Config::kGivenBits, Config::kGivenMantissaBits>(from, layer, row, at_token,
                                                                      at_head, element);
   };
-  const auto cached = [&](const Operand& pages, const Operand& fresh, int key, int element) {
+  const auto cached = [&](const Operand& pages, const Operand& scales, const Operand& fresh,
+                          int key, int element) {
     if (fresh.data && key >= first_new) return given(fresh, key - first_new, kv_head, element);
     const int page = args.table[1ll * row * args.columns + key / args.page_size];
-    return number_at<Config::kStoredBits, Config::kStoredMantissaBits>(
-        pages, layer, page, key % args.page_size, kv_head, element);
+    const int slot = key % args.page_size;
+    const double stored = number_at<Config::kStoredBits, Config::kStoredMantissaBits>(
+        pages, layer, page, slot, kv_head, element);
+    if (!scales.data) return stored;
+    return stored * (Config::kStoredBits == 4
+                         ? number_at<8, 3>(scales, layer, page, slot, kv_head, element / 16)
+                         : number_at<32, 23>(scales, layer, page, slot, kv_head, 0));
   };
 
   __shared__ double query[kMaxHeadDim], sums[kMaxHeadDim], total;
@@ -92,7 +103,7 @@ __global__ void __launch_bounds__(Config::kThreads)
        key += Config::kThreads / 32) {
     double score = 0;
     for (int i = lane; i < args.dim; i += 32) {
-      score += query[i] * cached(args.keys, args.new_k, key, i);
+      score += query[i] * cached(args.keys, args.key_scales, args.new_k, key, i);
     }
     for (int distance = 16; distance; distance /= 2) {
       score += __shfl_xor_sync(0xffffffff, score, distance);
@@ -105,7 +116,8 @@ __global__ void __launch_bounds__(Config::kThreads)
 #pragma unroll
     for (int n = 0; n < kMaxHeadDim / 32; ++n) {
       const int i = 32 * n + lane;
-      if (i < args.value_dim) own_sums[n] += weight * cached(args.values, args.new_v, key, i);
+      if (i < args.value_dim)
+        own_sums[n] += weight * cached(args.values, args.value_scales, args.new_v, key, i);
     }
   }
 

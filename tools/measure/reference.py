@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,17 @@ import ml_dtypes
 import numpy as np
 
 import stepgraph as sg
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType, HostArray
+from stepgraph.runtime.arrays.dtypes import (
+    BFLOAT16,
+    FLOAT8,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT32,
+    UINT8,
+    DType,
+    HostArray,
+)
 from stepgraph.runtime.arrays.strided import numpy_at
 from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.jit.structs import read_struct
@@ -22,6 +33,7 @@ Operand = read_struct(_FILE, "Operand")
 ReferenceArguments = read_struct(_FILE, "ReferenceArguments")
 _THREADS = 512
 _NO_WINDOW = 1 << 30
+_IN_INTEGERS = {INT8: (8, 0), UINT8: (4, 1)}  # a number's bits, and its mantissa's
 
 # Of `worst_error`, by the dtype of the output.
 TOLERANCES = {BFLOAT16: 1e-2, FLOAT16: 2e-3, FLOAT32: 1e-5}
@@ -32,11 +44,21 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
         whole = args.layers, *shape, dim // operand.chunk, operand.chunk
         return numpy_at(operand.data, whole, dtype, tuple(operand.strides))
 
-    def row_of(pages: Any, fresh: Any, layer: int, row: int, dim: int) -> HostArray:
-        cache = array(pages, stored, args.pages, args.page_size, args.kv_heads, dim=dim)[layer]
+    def gathered(pages: Any, dtype: DType, layer: int, row: int, dim: int) -> HostArray:
+        cache = array(pages, dtype, args.pages, args.page_size, args.kv_heads, dim=dim)[layer]
         columns, offsets = np.divmod(np.arange(lengths[row]), args.page_size)
-        dense: HostArray = cache[table[row, columns], offsets].astype(np.float64)
-        dense = dense.reshape(-1, args.kv_heads, dim)
+        found: HostArray = cache[table[row, columns], offsets].reshape(-1, args.kv_heads, dim)
+        return found
+
+    def row_of(pages: Any, scales: Any, fresh: Any, layer: int, row: int, dim: int) -> HostArray:
+        if stored == UINT8:
+            pairs = gathered(pages, stored, layer, row, dim // 2)
+            codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1, args.kv_heads, dim)
+            dense = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+            dense *= gathered(scales, FLOAT8, layer, row, dim // 16).astype(FLOAT32).repeat(16, -1)
+        else:
+            dense = gathered(pages, stored, layer, row, dim).astype(np.float64)
+            dense *= gathered(scales, FLOAT32, layer, row, 1) if scales.data else 1
         if fresh.data:
             new = array(fresh, given, args.rows, args.tokens, args.kv_heads)[layer, row, :, :, 0]
             dense[-args.tokens :] = new[max(args.tokens - len(dense), 0) :]
@@ -49,7 +71,7 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
     grouped = args.tokens, args.kv_heads, args.heads // args.kv_heads
     per_head = *grouped[1:], 1
     for layer, row in np.ndindex(args.layers, args.rows):
-        keys = row_of(args.keys, args.new_k, layer, row, args.dim)
+        keys = row_of(args.keys, args.key_scales, args.new_k, layer, row, args.dim)
         queries = q[layer, row].astype(np.float64).reshape(*grouped, args.dim)
         scores = queries @ keys.transpose(0, 2, 1) / np.sqrt(args.dim)
         positions = np.arange(lengths[row] - args.tokens, lengths[row])
@@ -62,16 +84,19 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
         total = weights.sum(-1, keepdims=True)
         if args.sinks:
             total += np.exp(numpy_at(args.sinks, per_head, FLOAT32).astype(np.float64))
-        sums = weights @ row_of(args.values, args.new_v, layer, row, args.value_dim)
+        sums = weights @ row_of(
+            args.values, args.value_scales, args.new_v, layer, row, args.value_dim
+        )
         out[layer, row] = np.where(total > 0, sums / total, 0).reshape(out.shape[2:])
 
 
 @functools.cache
 def reference_template(given: DType, stored: DType) -> Template:
+    """A `stored` uint8 is two E2M1 numbers."""
     config: dict[str, int | str] = {"kThreads": _THREADS}
     for role, dtype in ("Given", given), ("Stored", stored):
-        config[f"k{role}Bits"] = 8 * dtype.itemsize
-        config[f"k{role}MantissaBits"] = int(ml_dtypes.finfo(dtype).nmant)
+        sizes = _IN_INTEGERS.get(dtype) or (8 * dtype.itemsize, int(ml_dtypes.finfo(dtype).nmant))
+        config[f"k{role}Bits"], config[f"k{role}MantissaBits"] = sizes
     cpu_kernel = functools.partial(_reference_on_host, given, stored)
     return Template(_FILE, "reference", ReferenceArguments, cpu_kernel, config)
 
@@ -94,6 +119,7 @@ def expected_output(
     table: HostArray,
     lengths: HostArray,
     *,
+    scales: Sequence[sg.Array | None] = (None, None),
     new_k: sg.Array | None = None,
     new_v: sg.Array | None = None,
     window: int | None = None,
@@ -105,12 +131,14 @@ def expected_output(
 
     `q`, `new_k` and `new_v` are [layer, row, token, head, dim]; one layer of them serves all.
     `keys` and `values` are [layer, page, token, head, dim], where dim may be cut into two axes.
+    Their `scales` have those axes too.
     """
     device, layers = q.place, len(keys)
     indices = [sg.asarray(np.ascontiguousarray(each, INT32), device) for each in (table, lengths)]
-    value_dim = math.prod(values.shape[4:])
+    value_dim = math.prod(values.shape[4:]) * (2 if values.dtype == UINT8 else 1)
     out = sg.empty((layers, *q.shape[1:-1], value_dim), FLOAT32, device)
     operands = {"q": q, "keys": keys, "values": values, "new_k": new_k, "new_v": new_v}
+    operands |= {"key_scales": scales[0], "value_scales": scales[1]}
     args = bind(
         ReferenceArguments,
         **{name: _operand(array) for name, array in operands.items()},

@@ -57,7 +57,8 @@ def checked_dtypes(q_data_type: Any, kv_data_type: Any, o_data_type: Any) -> Map
     dtype = get_dtype(_dtype(q_data_type), "q_data_type", FLOAT_DTYPES)
     if o_data_type is not None:
         get_dtype(_dtype(o_data_type), "o_data_type", (dtype,))
-    return {"dtype": dtype, "kv_dtype": get_kv_dtype(_dtype(kv_data_type), dtype, "kv_data_type")}
+    stored = get_kv_dtype(_dtype(kv_data_type), dtype, "kv_data_type", plain=True)
+    return {"dtype": dtype, "kv_dtype": stored}
 
 
 def checked_heads(num_qo_heads: int, num_kv_heads: int, page_size: int) -> Shape:

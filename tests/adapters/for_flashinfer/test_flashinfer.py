@@ -195,7 +195,7 @@ def test_a_wrapper_for_graphs_refuses_what_a_graph_would_miss():
         {"window_right": 2},
         {"is_causal": False, "q_len_per_req": 2},
         {"o_data_type": "float32"},
-        {"kv_data_type": torch.float8_e5m2},
+        {"kv_data_type": torch.int8},
         {"seq_lens": torch.tensor([17, 16, 0, 45])},
         {"use_token_head_sf": True},
     ],

@@ -37,7 +37,7 @@ BAD_DECODE_OBJECTS = [
     ("dtype", {"dtype": FP8}),
     ("dtype", {"dtype": "no such type"}),
     ("kv_dtype", {"kv_dtype": "float16"}),
-    ("kv_dtype", {"kv_dtype": "float8_e5m2"}),
+    ("kv_dtype", {"kv_dtype": "int4"}),
     ("kv_dtype", {"dtype": "float32", "kv_dtype": FP8}),
     ("max_batch", {"max_batch": -1}),
     ("max_length", {"max_length": -1}),

@@ -116,7 +116,11 @@ def test_the_arena_is_allocated_once():
 CHANGES = [{"kv_dtype": FP8}, {"window": 20}, {"dtype": "float16"}, {"dtype": "float32"}]
 VARIANTS = [
     *(dataclasses.replace(SMALL, name=str(*each.values()), **each) for each in CHANGES),
-    *(dataclasses.replace(each, runs=SMALL.runs) for each in OPTIONS if each.base == "b32-2k"),
+    *(
+        dataclasses.replace(each, runs=SMALL.runs)
+        for each in OPTIONS
+        if each.base.endswith("b32-2k")
+    ),
 ]
 
 
@@ -136,7 +140,7 @@ def test_the_check_sees_an_option_that_was_ignored(name):
 
 
 def test_an_option_case_brings_its_base():
-    assert len(select(CASES.values(), [])) == 21 + 10
+    assert len(select(CASES.values(), [])) == 21 + 22
     assert " ".join(case.name for case in select(CASES.values(), ["*+invariant"])) == (
         "b1-32k b32-2k serving-mix b32-2k+invariant b1-32k+invariant serving-mix+invariant"
     )

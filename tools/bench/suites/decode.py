@@ -11,6 +11,7 @@ import stepgraph as sg
 from stepgraph.graphs.attention.decode import step_templates
 from stepgraph.kernels.attention.geometry import MAX_TABLE_ENTRIES, make_geometry
 from stepgraph.kernels.attention.kv_cache import KvLayout
+from stepgraph.kernels.attention.kv_format import KV_FORMATS
 from stepgraph.kernels.attention.score import ScoreVariant
 from stepgraph.kernels.decode.launch import split_template
 from stepgraph.kernels.decode.tiling import make_schedule
@@ -42,14 +43,15 @@ def _can_widen(case: Case) -> bool:
 
 
 def _templates(case: Case, device: Device) -> Iterator[Template]:
-    layout = KvLayout.CLASSIC if case.layout == "classic" else KvLayout.CONTIGUOUS
-    for limits in {}, WIDE_LIMITS if _can_widen(case) else {}:
+    layouts = {"classic": KvLayout.CLASSIC, "record": KvLayout.WORDS}
+    layout = layouts.get(case.layout, KvLayout.CONTIGUOUS)
+    for limits in {}, WIDE_LIMITS if _can_widen(case) and not case.base else {}:
         geometry = make_geometry(**case.shape(**limits))
-        schedule = make_schedule(geometry, device.properties)
+        schedule = make_schedule(replace(geometry, kv_dtype=case.stored), device.properties)
         yield from step_templates(geometry, device.properties)
         score = ScoreVariant(bool(case.soft_cap), case.alibi)
         yield split_template(schedule, layout=layout, score=score)
-        yield reference_template(geometry.dtype, geometry.kv_dtype)
+        yield reference_template(geometry.dtype, KV_FORMATS[geometry.kv_dtype].pages[0])
 
 
 def compile_ahead(cases: Iterable[Case], device: Device) -> None:

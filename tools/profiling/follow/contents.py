@@ -81,9 +81,8 @@ def _count_keys(
     ]
     repeated = sum(end - begin for _, begin, end in ranges)
     repeated -= state.distinct_keys(ranges, geometry.page_size)
-    columns = geometry.kv_heads * (geometry.head_dim + geometry.value_dim)
     found.repeated_keys += layers * repeated
-    found.repeated_bytes += layers * repeated * columns * geometry.kv_dtype.itemsize
+    found.repeated_bytes += layers * repeated * geometry.kv_heads * geometry.key_bytes
 
 
 def _total(counts: Sequence[int | None]) -> int | None:
