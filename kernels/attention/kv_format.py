@@ -63,7 +63,7 @@ def find_kv_dtype(kv_dtype: Any, name: str, among: Collection[DType] = KV_FORMAT
     """One of `among`, from its name, or from NumPy's or PyTorch's object for it."""
     records = {name_of(each): each for each in among if each.names}
     for record_name, record in records.items():
-        if kv_dtype is record or str(kv_dtype) == record_name:
+        if (isinstance(kv_dtype, np.dtype) and kv_dtype == record) or str(kv_dtype) == record_name:
             return record
     return get_dtype(kv_dtype, name, among, others=records)
 

@@ -9,6 +9,7 @@ from stepgraph.kernels.attention.geometry import MAX_LENGTH, make_geometry
 from stepgraph.kernels.attention.merge_states import MERGE_STATES
 from stepgraph.kernels.ops.launch import CHUNK, slots_template
 from stepgraph.runtime.arrays.copy import UNIT_TYPES, copy_template
+from stepgraph.runtime.arrays.dtypes import FLOAT8
 from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.jit import disk_cache as cache
 from stepgraph.runtime.jit.template import Template
@@ -60,10 +61,11 @@ def _templates(
         templates += step_templates(geometry, properties)
         templates += [x.template for x in step_launches(shape, properties, layout, tree, length)]
     given, stored = geometry.dtype, geometry.kv_dtype
+    moved = FLOAT8 if stored.itemsize == 1 else stored  # as copy_slots sees it
     templates += [
         *map(copy_template, UNIT_TYPES),
         slots_template(given, stored, False),
-        *(slots_template(x, x, gather) for x in (CHUNK, stored) for gather in (False, True)),
+        *(slots_template(x, x, gather) for x in (CHUNK, moved) for gather in (False, True)),
         MERGE_STATES,
     ]
     return list(dict.fromkeys(templates))

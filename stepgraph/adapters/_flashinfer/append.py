@@ -102,6 +102,6 @@ def append_paged_kv_cache(
                 f"batch_indices and positions put token {token} at position {positions[token]} of "
                 f"row {rows[token]}, for which kv_indptr and kv_indices list no page"
             )
-    if k_pages.dtype == torch.float8_e4m3fn:  # `append` takes 16 bits, which hold these exactly
+    if k_pages.dtype.itemsize == 1:  # `append` takes 16 bits, which hold FP8 exactly
         append_key, append_value = append_key.bfloat16(), append_value.bfloat16()
     _ops.APPEND(k_pages, v_pages, append_key, append_value, slots, None, None, None)

@@ -15,6 +15,7 @@ from transformers import Cache
 import stepgraph as sg
 from stepgraph.adapters._numbers import number
 from stepgraph.adapters._transformers.families import check_family, read_layout
+from stepgraph.adapters._transformers.layer_pages import checked_kv_dtype
 from stepgraph.adapters._transformers.layers import PagedLayers
 from stepgraph.adapters._transformers.masks import Mask, Offset, Placeholder
 from stepgraph.adapters._transformers.page_group import Limits
@@ -56,7 +57,8 @@ class PagedCache(Cache):  # type: ignore[misc]
     """Up to `max_batch` rows of up to `max_length` tokens, in `pages` pages a layer.
 
     Padding takes no room, and beams share pages. By default there are pages for all rows to be
-    full, or to fill a layer's window. The memory is allocated by the first forward pass.
+    full, or to fill a layer's window. The memory is allocated by the first forward pass. With
+    a `kv_dtype`, a 16-bit model's keys and values are quantised as they are stored.
     """
 
     is_compileable = False
@@ -70,6 +72,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         *,
         page_size: int = 16,
         pages: int | None = None,
+        kv_dtype: Any = None,
     ) -> None:
         super().__init__(layers=[])
         check_family(config)
@@ -78,7 +81,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         if pages is not None:
             pages = checked_integer(number(pages, "pages"), "pages", least=0)
         self._config, self._layout = config, read_layout(config)
-        self._lay_out(Limits(rows, length, size, pages))
+        self._lay_out(Limits(rows, length, size, pages, checked_kv_dtype(kv_dtype)))
         self.layers = States(self._layout.states)
         self._stored: dict[int, int] = {}  # positions by layer, which a failed pass leaves behind
         self._kept_from: int | None = None  # while the past is recorded: where `crop` may go to

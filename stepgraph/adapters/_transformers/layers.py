@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 import stepgraph as sg
+from stepgraph.adapters._transformers.layer_pages import LayerPages, kind_of
 from stepgraph.adapters._transformers.masks import Mask
 from stepgraph.adapters._transformers.page_group import Reach, Step
 from stepgraph.adapters._transformers.rows import Rows
+from stepgraph.kernels.attention.kv_format import name_of
 
 
 class PagedLayers:
@@ -17,6 +19,7 @@ class PagedLayers:
 
     def __init__(self, rows: Rows, reaches: dict[int, Reach]) -> None:
         self.rows, self.reaches = rows, reaches
+        self._kv_dtype = None if rows.limits.kv_dtype is None else name_of(rows.limits.kv_dtype)
         self._attentions: dict[tuple[Any, ...], sg.DecodeAttention] = {}
         # The step's tables, by how many queries a row has. Those of several come with where the
         # real ones are in the flattened batch, if there is padding.
@@ -29,7 +32,7 @@ class PagedLayers:
         return vars(self) | {"_attentions": {}}
 
     def pages(self) -> list[tuple[Tensor, Tensor]]:
-        return [pair for group in self.rows.groups.values() for pair in group.layers.values()]
+        return [x.pairs[0] for group in self.rows.groups.values() for x in group.layers.values()]
 
     def plan(self, tokens: int) -> None:
         """For the step that the rows have just grown by."""
@@ -48,7 +51,8 @@ class PagedLayers:
             raise ValueError(
                 f"the model's layer {layer} is not as in the config that the PagedCache was given"
             )
-        pages = self._pages_for(layer, reach, k, v)
+        held = self._pages_for(layer, reach, k, v)
+        pages, scores = held.pairs[0], scores | held.scales(self.rows.limits.kv_dtype)
         scores = scores | {"window": self._window(reach.window, k.shape[1], mask)}
         stored = {"new_k": k, "new_v": v} if stores else {}
         if k.shape[1] > 1:
@@ -57,13 +61,10 @@ class PagedLayers:
         out: Tensor = attention(q, *pages, **scores | stored)
         return out
 
-    def _pages_for(self, layer: int, reach: Reach, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def _pages_for(self, layer: int, reach: Reach, k: Tensor, v: Tensor) -> LayerPages:
         group = self.rows.groups[reach]
         if layer in group.layers:
-            held, given = (
-                [(x.dtype, x.device, tuple(x.shape[2:])) for x in pair]
-                for pair in (group.layers[layer], (k, v))
-            )
+            held, given = group.layers[layer].kind, kind_of(k, v)
             if held == given:
                 return group.layers[layer]
             if self.rows.positions > k.shape[1]:
@@ -101,14 +102,16 @@ class PagedLayers:
             indices = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(q.device)
             self._prefills[reach, tokens] = self.rows.groups[reach].step(real.sum(1)), indices
         step, indices = self._prefills[reach, tokens]
+        scores = scores | {"kv_dtype": self._kv_dtype}
         q, stored = q.flatten(0, 1), {name: x.flatten(0, 1) for name, x in stored.items()}
         if indices is None:
             out: Tensor = sg.prefill(q, *pages, *step, **scores | stored)
         else:
             indices = indices.to(q.device)
             stored = {name: x[indices] for name, x in stored.items()}
-            out = q.new_zeros((*q.shape[:2], pages[1].shape[3]))
-            out[indices] = sg.prefill(q[indices], *pages, *step, **scores | stored)
+            found = sg.prefill(q[indices], *pages, *step, **scores | stored)
+            out = q.new_zeros((*q.shape[:2], found.shape[2]))
+            out[indices] = found
         return out.unflatten(0, (batch, tokens))
 
     def _attention_for(
@@ -125,6 +128,7 @@ class PagedLayers:
                 max_batch=self.rows.limits.max_batch,
                 max_length=self.rows.limits.max_length,
                 dtype=q.dtype,
+                kv_dtype=self._kv_dtype,
                 device=q.device,
                 window=window,
             )

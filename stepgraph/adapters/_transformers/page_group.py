@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 import stepgraph as sg
-from stepgraph.runtime.arrays.dtypes import HostArray
+from stepgraph.adapters._transformers.layer_pages import LayerPages
+from stepgraph.runtime.arrays.dtypes import DType, HostArray
 from stepgraph.runtime.cuda.memory import ceil_div
 
 _MOST_MARGIN = 512  # tokens
@@ -33,6 +34,7 @@ class Limits(NamedTuple):
     max_length: int
     page_size: int
     pages: int | None
+    kv_dtype: DType | None
 
 
 class Step(NamedTuple):
@@ -46,11 +48,7 @@ class Step(NamedTuple):
 @dataclass
 class _Memory:
     pool: sg.PagePool
-    layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def allocate(self, layer: int, k: Tensor, v: Tensor) -> None:
-        size = self.pool.pages, self.pool.page_size
-        self.layers[layer] = k.new_empty(size + k.shape[2:]), v.new_empty(size + v.shape[2:])
+    layers: dict[int, LayerPages] = field(default_factory=dict)
 
 
 class PageGroup:
@@ -65,6 +63,7 @@ class PageGroup:
         span = reach.window or reach.chunk
         self.reach, self._margin = reach, min(span or 0, _MOST_MARGIN)
         self.page_size = size = math.gcd(limits.page_size, reach.chunk or 0)  # chunks begin pages
+        self._kv_dtype = limits.kv_dtype
         self._most_pages = limits.max_batch * ceil_div(limits.max_length, size)
         if limits.pages is not None:
             pages = self._most_pages = limits.pages * (limits.page_size // size)
@@ -79,14 +78,15 @@ class PageGroup:
         self._skipped: HostArray = np.empty(0, int)  # its tokens before its sequence's first
 
     @property
-    def layers(self) -> dict[int, tuple[Tensor, Tensor]]:
+    def layers(self) -> dict[int, LayerPages]:
         """Each layer's pages of keys and of values."""
         return self._memory.layers
 
     def allocate(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Gives a layer new pages for tokens like these, which are [batch, tokens, heads, dim]."""
         self._home.layers.pop(layer, None)
-        self._memory.allocate(layer, k, v)
+        size = self._memory.pool.pages, self.page_size
+        self.layers[layer] = LayerPages.for_tokens(size, k, v, self._kv_dtype)
 
     def restart(self, batch: int) -> None:
         """Replaces the rows by `batch` empty ones."""
@@ -181,7 +181,7 @@ class PageGroup:
             if any(source.size for source, _ in copies):
                 slots = [np.concatenate(each) for each in zip(*copies, strict=True)]
                 for pages in self.layers.values():
-                    sg.copy_slots(*pages, *slots)
+                    pages.copy_slots(*slots)
 
     def _move(self, size: int, first: HostArray, lengths: HostArray) -> None:
         """Copies each row's tokens from `first` on to the memory of `size` pages."""
@@ -198,8 +198,7 @@ class PageGroup:
         source, destination = np.concatenate(sources), np.concatenate(destinations)
         for layer, pages in old.layers.items():
             if layer not in new.layers:
-                new.allocate(layer, *pages)
+                new.layers[layer] = pages.resized(new.pool.pages)
             if source.size:
-                k, v = (x.flatten(0, 1)[source] for x in pages)
-                sg.append(*new.layers[layer], k, v, destination)
+                new.layers[layer].copy_from(pages, source, destination)
         self._memory, self._home, self._held, self._skipped = new, home, first, first
