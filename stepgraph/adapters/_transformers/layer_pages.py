@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import stepgraph as sg
+from stepgraph.adapters._transformers.latents import is_latent
 from stepgraph.kernels.attention.kv_cache import element_bytes, scale_bytes
 from stepgraph.kernels.attention.kv_format import check_head_sizes, find_kv_dtype, get_kv_dtype
 from stepgraph.runtime.arrays.dtypes import (
@@ -30,6 +31,13 @@ def kind_of(k: Tensor, v: Tensor) -> list[Any]:
     return [(x.dtype, x.device, tuple(x.shape[2:])) for x in (k, v)]
 
 
+def _new_pair(
+    like: Tensor, heads: tuple[int, ...], widths: tuple[int, int], dtype: torch.dtype, latent: bool
+) -> tuple[Tensor, Tensor]:
+    keys = like.new_empty((*heads, widths[0]), dtype=dtype)
+    return keys, keys[..., : widths[1]] if latent else keys.new_empty((*heads, widths[1]))
+
+
 @dataclass(frozen=True)
 class LayerPages:
     kind: list[Any]  # of the tokens that it takes
@@ -40,28 +48,25 @@ class LayerPages:
         cls, size: tuple[int, int], k: Tensor, v: Tensor, kv_dtype: DType | None
     ) -> Self:
         """There is no calibration, so E4M3 has a scale for each token. Others have a scale of 1."""
-        if kv_dtype is None:
-            return cls(
-                kind_of(k, v), [(k.new_empty(size + k.shape[2:]), v.new_empty(size + v.shape[2:]))]
-            )
-        check_head_sizes(get_kv_dtype(kv_dtype, k.dtype), k.shape[3], v.shape[3])
-        stored, pairs = SCALED_FLOAT8 if kv_dtype == FLOAT8 else kv_dtype, []
-        for count in element_bytes, scale_bytes:
-            keys, values = (
-                x.new_empty((*size, x.shape[2], count(stored, x.shape[3])), dtype=torch.uint8)
-                for x in (k, v)
-            )
-            if keys.shape[3]:
-                pairs.append((keys, values))
+        dims, dtype, latent = (k.shape[3], v.shape[3]), k.dtype, is_latent(k, v)
+        widths = [dims]
+        if kv_dtype is not None:
+            check_head_sizes(get_kv_dtype(kv_dtype, dtype), *dims)
+            if latent and kv_dtype == NVFP4:
+                raise ValueError('kv_dtype="nvfp4" cannot hold latent values: use an 8-bit format')
+            stored, dtype = SCALED_FLOAT8 if kv_dtype == FLOAT8 else kv_dtype, torch.uint8
+            widths = [
+                (f(stored, dims[0]), f(stored, dims[1])) for f in (element_bytes, scale_bytes)
+            ]
+        heads = *size, k.shape[2]
+        pairs = [_new_pair(k, heads, each, dtype, latent) for each in widths if each[0]]
         return cls(kind_of(k, v), pairs)
 
     def resized(self, pages: int) -> Self:
         """Empty, with this many pages."""
-        pairs = [
-            (k.new_empty(pages, *k.shape[1:]), v.new_empty(pages, *v.shape[1:]))
-            for k, v in self.pairs
-        ]
-        return replace(self, pairs=pairs)
+        keys, latent = self.pairs[0][0], is_latent(*self.pairs[0])
+        heads, widths = (pages, *keys.shape[1:3]), [(k.shape[3], v.shape[3]) for k, v in self.pairs]
+        return replace(self, pairs=[_new_pair(keys, heads, x, keys.dtype, latent) for x in widths])
 
     def scales(self, kv_dtype: DType | None) -> dict[str, Tensor]:
         """As attention's keywords."""
@@ -70,7 +75,7 @@ class LayerPages:
         if kv_dtype == NVFP4:
             return {"k_block_scales": self.pairs[1][0], "v_block_scales": self.pairs[1][1]}
         keys, values = (x.view(torch.float32)[..., 0] for x in self.pairs[1])
-        return {"k_scale": keys, "v_scale": values}
+        return {"k_scale": keys} | ({} if is_latent(*self.pairs[0]) else {"v_scale": values})
 
     def copy_slots(self, source: HostArray, destination: HostArray) -> None:
         for pair in self.pairs:

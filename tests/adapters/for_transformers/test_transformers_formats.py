@@ -1,27 +1,13 @@
 """A quantised `PagedCache`, against the library's own cache of the same rounded values."""
 
-import numpy as np
 import pytest
 
 from support.arrays import FP8
-from support.attention.formats import dequantise, quantise
-from support.causal_lms import PagedCache, ours, small_model, transformers
+from support.causal_lms import PagedCache, RoundingCache, ours, small_model, transformers
+from support.families import tiny_model
 from support.tensors import seeded, torch  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # for `cache`
-
-
-class RoundingCache(transformers.DynamicCache):
-    def __init__(self, kv_dtype):
-        super().__init__()
-        self.kv_dtype = kv_dtype
-
-    def rounded(self, x):
-        stored = quantise(self.kv_dtype, x.cpu().numpy(), np.float32(1))
-        return torch.from_numpy(dequantise(self.kv_dtype, *stored, 1)).to(x)
-
-    def update(self, k, v, *others, **keywords):
-        return super().update(self.rounded(k), self.rounded(v), *others, **keywords)
 
 
 def logits(model, cache, ids):
@@ -43,6 +29,21 @@ def test_scales_follow_their_tokens(kv_dtype):
         unrounded = logits(model, transformers.DynamicCache(), ids)
         found = logits(ours(model), cache, ids)
     assert (found - expected).norm() < (unrounded - expected).norm() / 4
+
+
+@pytest.mark.slow
+def test_latent_values_are_quantised_with_their_keys():
+    model = ours(tiny_model("deepseek_v3", num_hidden_layers=1).half())
+    ids = torch.randint(2, 96, (2, 73))
+
+    def run(kv_dtype):
+        with torch.no_grad():
+            return logits(model, PagedCache(model.config, 2, 96, kv_dtype=kv_dtype), ids)
+
+    plain = run(None)
+    assert 0 < (run("int8") - plain).norm() < 0.02 * plain.norm()
+    with pytest.raises(ValueError, match="cannot hold latent values"):
+        run("nvfp4")
 
 
 def test_a_type_that_is_no_format_is_refused():

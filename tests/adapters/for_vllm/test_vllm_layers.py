@@ -15,6 +15,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import stepgraph as sg
 
+from support.attention import formats
 from support.tensors import DIM, HEADS, assert_close, attend, seeded, slopes, torch  # noqa: F401
 from support.vllm.layers import ROWS, Group, add_layer, configuration, projections
 
@@ -96,6 +97,25 @@ def test_fp8_with_scales_and_a_layer_that_shares_the_cache(tmp_path, scales, dra
 
 
 @both_writes
+@pytest.mark.parametrize(
+    ("name", "kv_dtype"),
+    [
+        ("fp8_e5m2", "float8_e5m2"),
+        ("fp8_per_token_head", "float8_e4m3fn"),
+        ("int8_per_token_head", "int8"),
+        ("nvfp4", "nvfp4"),
+    ],
+)
+def test_the_other_quantised_caches(tmp_path, name, kv_dtype, drafter):
+    config = configuration(tmp_path, kv_cache_dtype=name)
+    layer = add_layer(config)
+    group, given = group_of(config, layer, drafter=drafter), sequences()
+    stored = [(q, *(formats.rounded(kv_dtype, x) for x in new)) for q, *new in given]
+    for rows in PROMPTS, MIXED:
+        verify(step(group, layer, given, rows, 56), stored, rows)
+
+
+@both_writes
 def test_an_idle_ranks_dummy_step_leaves_the_cache_alone(config, drafter):
     """Its rows have lengths, and the tables of earlier requests."""
     layer = add_layer(config)
@@ -118,6 +138,21 @@ def test_a_drafters_tokens_with_no_slot_are_not_stored(config):
     kept = [0, 1, 4, 5]
     expected[torch.tensor(slots)[kept]] = torch.cat((k, v), 2)[kept]
     assert torch.equal(group.by_slot, expected)
+
+
+def test_rows_share_a_prefix_that_the_same_step_stores(config, monkeypatch):
+    """vLLM's prefix cache hands out a block as soon as a request is scheduled to fill it."""
+    made, attention = [], sg.Attention
+    monkeypatch.setattr(sg, "Attention", lambda **x: made.append(x) or attention(**x))
+    layer = add_layer(config)
+    group, given = group_of(config, layer), sequences()
+    assert [keywords["share_prefixes"] for keywords in made] == [True]
+    group.table[1:, :2] = group.table[0, :2]
+    for own in given[1:]:
+        for mine, first in zip(own, given[0], strict=True):
+            mine[:32] = first[:32]
+    for rows in [(40, 40), (1, 33), (5, 37), (1, 33)], [(1, 41), (1, 34), (1, 38), (4, 37)]:
+        verify(step(group, layer, given, rows, 56), given, rows)
 
 
 def test_chunked_local_attention_has_more_rows_than_requests(config):
@@ -167,7 +202,7 @@ def test_batch_invariance(config, monkeypatch):
 @pytest.mark.parametrize(
     ("asked", "reason"),
     [
-        ({"head_size": 512}, "up to 256, got 512"),
+        ({"head_size": 576}, "up to 512, got 576"),
         ({"head_size": 100}, "multiples of 8"),
         ({"use_mla": True}, "MLA"),
         ({"use_sparse": True}, "sparse"),
@@ -175,7 +210,8 @@ def test_batch_invariance(config, monkeypatch):
         ({"use_non_causal": True}, "non-causal"),
         ({"use_pcp": True}, "PCP"),
         ({"attn_type": "encoder_only"}, "encoder_only"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "got fp8_e5m2"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "got int4_per_token_head"),
+        ({"kv_cache_dtype": "nvfp4", "head_size": 72}, "multiples of 16, got 72"),
         ({"kv_cache_dtype": "float16"}, "got float16 under torch.bfloat16"),
         ({"kv_cache_dtype": "fp8", "dtype": torch.float32}, "got fp8 under torch.float32"),
         ({"block_size": 8}, "block_size"),
@@ -194,7 +230,6 @@ def test_what_is_declared_unsupported(config, asked, reason):
 @pytest.mark.parametrize(
     ("part", "name", "value"),
     [
-        ("parallel_config", "decode_context_parallel_size", 2),
         ("model_config", "rswa_window", 128),
         ("model_config", "is_diffusion", True),
     ],
@@ -202,8 +237,19 @@ def test_what_is_declared_unsupported(config, asked, reason):
 def test_an_engine_that_vllm_may_not_ask_about_is_refused(config, monkeypatch, part, name, value):
     part = getattr(config, part)
     monkeypatch.setattr(part if name in vars(part) else type(part), name, value)
-    with pytest.raises(ValueError, match=r"DCP|context parallelism|R-SWA|rswa_window|diffusion"):
+    with pytest.raises(ValueError, match=r"R-SWA|rswa_window|diffusion"):
         add_layer(config)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"per_layer_sliding_window": 9}, "a window"), ({"alibi_slopes": [1.0] * HEADS}, "ALiBi")],
+)
+def test_what_context_parallelism_refuses(config, options, reason):
+    layer = add_layer(config, **options)
+    layer.impl.dcp_world_size = 2
+    with pytest.raises(ValueError, match=f"{reason} under context parallelism"):
+        Group(config, layer)
 
 
 class OtherAttention(Attention):

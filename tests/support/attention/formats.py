@@ -65,6 +65,12 @@ def dequantise(kv_dtype, elements, scales, scale):
     return elements.astype(np.float64) * (scales if scales.shape[-1] else scale)
 
 
+def rounded(kv_dtype, tensor):
+    """A PyTorch tensor as a cache with a scale of 1 would give it back, in float32."""
+    stored = quantise(kv_dtype, tensor.float().cpu().numpy(), np.float32(1))
+    return tensor.float().new_tensor(dequantise(kv_dtype, *stored, 1))
+
+
 class Side:
     """Keys or values: bytes on the host, which begin as NaN, and `views` of such bytes."""
 

@@ -55,7 +55,8 @@ class Group:
         spec = types.SimpleNamespace(dtype=dtype, **sizes)
         builder = first.get_attn_backend().get_builder_cls()
         self.builder = builder(spec, names, config, torch.device(DEVICE))
-        shape = 1 + ROWS * COLUMNS, PAGE_SIZE, KV_HEADS, 2 * DIM
+        usual = first.get_attn_backend().get_kv_cache_shape(1, 1, 1, DIM, first.kv_cache_dtype)
+        shape = 1 + ROWS * COLUMNS, PAGE_SIZE, KV_HEADS, usual[-1]
         self.by_slot = torch.empty(shape, dtype=dtype, device=DEVICE).flatten(0, 1)
         self.by_slot.view(torch.uint8).fill_(255)  # NaN in every type
         for layer in layers:
