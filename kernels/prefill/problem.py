@@ -83,7 +83,7 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
     config = variant.config() | {"kAligned": aligned}
     if tiling is None:
         return config
-    asynchronous = aligned and variant.dtype == variant.kv_dtype
+    copied = aligned and variant.dtype == variant.kv_dtype
     holds_scales = variant.kv_dtype == DS_MLA or variant.kv_dtype in SCALED_BY_SLOT
     return config | {
         "kConsumers": tiling.consumers,
@@ -92,7 +92,7 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
         "kStages": tiling.stages,
         "kHeldStages": tiling.held_stages,
         "kSharedBytes": tiling.shared_bytes,
-        "kProducerRegisters": 40 if asynchronous else 72 if holds_scales else 56,
+        "kProducerRegisters": (40 if copied else 56) + 16 * (variant.boxed or holds_scales),
     }
 
 

@@ -95,6 +95,11 @@ def check_axes(axes: str, **arrays: Tensor) -> None:
 
 
 def _scale(value: Tensor | float | None, name: str, pages: Tensor) -> Tensor | None:
+    if isinstance(value, Tensor) and value.ndim > 1:  # no operator declares that it writes them
+        raise ValueError(
+            f"{name} must have shape [], [1] or [kv_heads], got {tuple(value.shape)}: for a scale "
+            "for each token, use stepgraph's own functions"
+        )
     if value is None or isinstance(value, Tensor):
         return value
     if not torch.compiler.is_compiling():  # else the number may be a symbol

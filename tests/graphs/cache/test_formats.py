@@ -224,6 +224,15 @@ def test_bad_scales_are_refused_before_any_write(form, edit, message):
     problem.assert_same_bytes()
 
 
+def test_pytorchs_operators_refuse_scales_that_they_would_write(torch):
+    from stepgraph.adapters import pytorch as ops
+
+    pages, scales = torch.zeros(2, 1, 4, 1, 16, dtype=torch.int8), torch.zeros(2, 1, 4, 1)
+    new, slots = torch.ones(2, 1, 1, 16).bfloat16(), torch.tensor([0])
+    with pytest.raises(ValueError, match="scale for each token"):
+        ops.append(*pages, *new, slots, k_scale=scales[0], v_scale=scales[1])
+
+
 def test_what_would_lose_the_scales_or_has_no_blocks_is_refused():
     pages, scales = QuantisedProblem(RECORDS, [(1, 2)]).upload("cpu")
     with pytest.raises(TypeError, match="for an int8 cache, k_scale must be"):
