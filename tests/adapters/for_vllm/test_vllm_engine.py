@@ -125,7 +125,10 @@ class Fp8Cache(transformers.DynamicCache):
 )
 def test_a_quantised_cache(tmp_path, family, name):
     """float16 moves some roundings, so it is only far nearer to such a cache than to none."""
-    model = saved(tmp_path, family)
+    if name == "nvfp4":  # its steps are so large that the reference must round the same keys
+        model = saved(tmp_path, family, num_hidden_layers=1).half()
+    else:
+        model = saved(tmp_path, family)
     run = serve(tmp_path, rounds(), TOKENS, dtype="float16", kv_cache_dtype=name)
 
     def error(cache):

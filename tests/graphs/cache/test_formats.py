@@ -66,7 +66,11 @@ def test_decode_attends_to_the_tokens_that_it_stores(device, form, window):
     assert_right(problem, results, window=window)
 
 
-@each(TOKENS, NVFP4)
+# Many queries make teams of several warps, which share the copies of a tile.
+@each(
+    Format(FP8, "record", query_heads=16, page_size=8),
+    Format("nvfp4", dims=(192, 64), page_size=64, query_heads=16),
+)
 def test_drafts_under_a_soft_cap(device, form):
     problem = QuantisedProblem(form, [(4, 4), (4, 18), (4, 130)])
     results = decode(problem, device, appends=True, soft_cap=2.0)

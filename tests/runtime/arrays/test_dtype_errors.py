@@ -55,8 +55,12 @@ def assert_lists_what_it_takes(call):
         try:
             call(kind)
             taken.add(kind)
-        except ValueError as error:
-            lists.append(listed(str(error)))
+        except (TypeError, ValueError) as error:
+            if re.search(rf"got '?(torch\.)?{kind}'?$", str(error)):
+                lists.append(listed(str(error)))
+            else:  # the format was taken, and asks for scales or other head sizes
+                assert kind in ("int8", "nvfp4", "fp8_ds_mla")
+                taken.add(kind)
     assert lists == [taken] * (len(BY_NAME) + 3 - len(taken))
 
 
