@@ -232,6 +232,8 @@ class PrefillAttention(PlannedAttention):
         alibi_slopes: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
+        k_block_scales: Any = None,
+        v_block_scales: Any = None,
         score: Score | None = None,
         score_data: Any = None,
         stream: object = None,
@@ -239,7 +241,8 @@ class PrefillAttention(PlannedAttention):
         """Stores `new_k` and `new_v` in the pages, then attends for one layer. Returns `out`."""
         # In the order of `Options`, which a cached call has no need to build.
         values = (q, k_pages, v_pages, out, lse, scale, sinks, soft_cap, alibi_slopes,
-                  new_k, new_v, k_scale, v_scale, None, score, score_data)  # fmt: skip
+                  new_k, new_v, k_scale, v_scale, k_block_scales, v_block_scales,
+                  None, score, score_data)  # fmt: skip
         return self._call(values, out, stream)
 
     def _call(self, values: tuple[Any, ...], out: Any, stream: object) -> Any:
@@ -365,6 +368,8 @@ def prefill(
     alibi_slopes: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    k_block_scales: Any = None,
+    v_block_scales: Any = None,
     score: Score | None = None,
     score_data: Any = None,
     key_ranges: Any = None,
@@ -377,8 +382,9 @@ def prefill(
 
     Bad lengths, starts and page ids raise if they are on the host. On the device they give NaN.
     """
-    options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v, k_scale,
-                      v_scale, None, score, score_data)  # fmt: skip
+    options = Options(out, lse, scale, sinks, soft_cap, alibi_slopes, new_k, new_v,
+                      k_scale, v_scale, k_block_scales, v_block_scales,
+                      None, score, score_data)  # fmt: skip
     step = q, k_pages, v_pages, block_table, lengths, query_starts
     made = run_function(
         checked_prefill,

@@ -6,6 +6,7 @@ from typing import Any
 
 from stepgraph.kernels.attention.call import Variant, variant_of
 from stepgraph.kernels.attention.geometry import Geometry
+from stepgraph.kernels.attention.kv_cache import SCALED_BY_SLOT
 from stepgraph.kernels.attention.score import ScoreVariant
 from stepgraph.kernels.attention.softmax import flush_keys
 from stepgraph.kernels.common.operands import KERNELS
@@ -14,7 +15,7 @@ from stepgraph.kernels.prefill.boxes import ForwardArguments, tensor_maps
 from stepgraph.kernels.prefill.plan import Limits
 from stepgraph.kernels.prefill.problem import PrefillCall, config_of
 from stepgraph.kernels.prefill.tiling import forward_tiling, held_queries
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT8, FLOAT16
+from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT8, FLOAT8_E5M2, FLOAT16
 from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.jit.structs import read_struct
@@ -23,7 +24,7 @@ from stepgraph.runtime.launch import Cost, Launch
 
 Problem = read_struct(KERNELS / "prefill/problem.cuh", "Problem")
 _STORE_THREADS = 128
-_BOXED_FORMATS = BFLOAT16, FLOAT16, FLOAT8
+_BOXED_FORMATS = BFLOAT16, FLOAT16, FLOAT8, FLOAT8_E5M2
 
 
 def forward_limits(geometry: Geometry, max_tokens: int, properties: Properties) -> Limits:
@@ -37,7 +38,8 @@ def _forward_template(
     tiling = forward_tiling(variant, properties)
     own = variant.score.config(invariant)
     own |= {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
-    own |= {"kBoxed": variant.boxed, "kPrefetch": variant.latent and not variant.boxed}
+    waits = variant.latent or variant.kv_dtype in SCALED_BY_SLOT  # for each tile that it loads
+    own |= {"kBoxed": variant.boxed, "kPrefetch": waits and not variant.boxed}
     file, config = KERNELS / "prefill/forward.cu", config_of(variant, tiling) | own
     cpu_kernel = functools.partial(cpu.forward, variant, invariant)
     return Template(file, "prefill", ForwardArguments, cpu_kernel, config, tiling.shared_bytes)

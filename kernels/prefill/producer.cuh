@@ -1,6 +1,7 @@
 // The forward kernel's producer: claims work, and fills the rings of queries, keys and values.
 #pragma once
 
+#include "dequantize.cuh"
 #include "forward.cuh"
 
 namespace stepgraph::prefill {
@@ -28,12 +29,26 @@ class TileCursor {
     seek();
   }
 
+  void advance(ScaledRow& key_row, ScaledRow& value_row) {
+    const Slot slot = found();
+    key_row.scales = locate(problem.k_slot_scales, slot.page, slot.offset, kv_head);
+    value_row.scales = locate(problem.v_slot_scales, slot.page, slot.offset, kv_head);
+    advance(key_row.elements, value_row.elements);
+  }
+
   // Brings the next tile as far as L2.
   void prefetch() const {
     const char* row = found().in(problem.k_pages, kv_head);
 #pragma unroll
     for (int at = 0; at < S::Format::bytes(S::kHeadDim) + 112; at += 128) {
       if (row) prefetch_to_l2(row + min(at, S::Format::bytes(S::kHeadDim) - 1));
+    }
+    if constexpr (S::kScaled) {
+      if (!row) return;
+      const Slot slot = found();
+      prefetch_to_l2(locate(problem.k_slot_scales, slot.page, slot.offset, kv_head));
+      prefetch_to_l2(locate(problem.v_slot_scales, slot.page, slot.offset, kv_head));
+      prefetch_to_l2(slot.in(problem.v_pages, kv_head));
     }
   }
 
@@ -74,7 +89,7 @@ template <class S, int kLag>
 class TileRing {
   using Stored = typename S::Stored;
   using Scales = typename S::Format::Scales;
-  static constexpr bool kWidens = S::kAligned && !S::kCopied;
+  static constexpr bool kWidens = S::kAligned && !S::kCopied && !S::kScaled;
   static_assert(kLag == 0 || kSame<Scales, NoScales>, "it holds one tile's scales");
 
  public:
@@ -93,6 +108,13 @@ class TileRing {
       tiles[fetched.await_empty()].template load<Stored, S::kAligned>(row, cache);
       S::kCopied ? fetched.publish_copies() : fetched.publish_stores();
     }
+  }
+
+  template <class Tile>
+  void fetch(bool any, Tile* tiles, ScaledRow row, const PagedView& cache) {
+    if (!any) return;
+    load_scaled<Stored, S::kAligned>(tiles[fetched.await_empty()], row, cache);
+    fetched.publish_stores();
   }
 
   template <class Tile>
@@ -132,7 +154,7 @@ class TileRing {
 template <class S, bool kRanged>
 void produce(const ForwardArguments& problem, ForwardShared<S>& shared) {
   // A tile that waits to be widened holds its stage, so a ring needs a stage more than the lag.
-  constexpr int kLag = S::kCopied || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
+  constexpr int kLag = S::kCopied || S::kScaled || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
   constexpr int kClaimAhead = 3;  // tiles before the end of the work
   static_assert(kLag <= 2);
   PipelineState<S::kHeldStages> queries(shared.query_barriers);
@@ -166,10 +188,10 @@ void produce(const ForwardArguments& problem, ForwardShared<S>& shared) {
         ring.fetch(has(tile), stages, row, cache);
       }
     };
-    const char *key_row = nullptr, *value_row = nullptr;
+    Either<S::kScaled, ScaledRow, const char*> key_row = {}, value_row = {};
 #pragma unroll 1
     for (int tile = 0; tile <= tiles + (kLag > 0); ++tile) {
-      const char* const behind = value_row;
+      const auto behind = value_row;
       if (tile == max(tiles - kClaimAhead, 0)) scheduler.claim();
       if (has(tile)) cursor.advance(key_row, value_row);
       fetch(keys, tile, shared.keys, key_row, problem.k_pages, problem.key_map);

@@ -68,7 +68,7 @@ class Model:
 
         `dtype` is bfloat16 (a GPU's default) or float32 (the CPU's). `max_length` bounds a prompt
         with its reply. The KV cache holds `cache_tokens`, by default `max_batch * max_length`.
-        `revision` is a name's branch, tag or commit. `kv_dtype` may be "float8_e4m3fn". With
+        `revision` is a name's branch, tag or commit. `kv_dtype` may be either FP8 type. With
         `batch_invariant`, a request's results depend only on its prompt, settings and seed.
         """
         max_batch = checked_integer(plain(max_batch), "max_batch", 1, MAX_BATCH)

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm.distributed import get_dcp_group
 
 import stepgraph as sg
+from stepgraph.kernels.formats.checks import BLOCK_NAMES, TOKEN_NAMES
 from stepgraph.runtime.cuda.memory import ceil_div
 
 
@@ -49,14 +50,12 @@ class ContextParallel:
         new_k: Tensor,
         new_v: Tensor,
         sinks: Tensor | None,
-        k_scale: Tensor | None = None,
-        v_scale: Tensor | None = None,
         **scores: Any,
     ) -> None:
         """The caller stores the new tokens in the cache, since only some are this rank's."""
         queries = self._group.all_gather(q.contiguous(), dim=1)
         lse, own_lse = (x.new_empty(x.shape[:2], dtype=torch.float32) for x in (queries, q))
-        scales = {"k_scale": k_scale, "v_scale": v_scale}
+        scales = {name: scores.pop(name, None) for name in TOKEN_NAMES + BLOCK_NAMES}
         part = self._context(queries, k_pages, v_pages, lse=lse, **scales, **scores)
         context, lse = self._over_ranks(part, lse)
         (keys, values), new = self._scratch, {"new_k": new_k, "new_v": new_v}

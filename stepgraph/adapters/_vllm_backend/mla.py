@@ -16,7 +16,8 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 import stepgraph as sg
 from stepgraph.adapters._vllm_backend.builder import step_limits, within_table
-from stepgraph.adapters._vllm_backend.impl import check_engine, kv_dtype_of, unsupported
+from stepgraph.adapters._vllm_backend.formats import BY_TENSOR
+from stepgraph.adapters._vllm_backend.impl import check_engine, unsupported
 
 
 @dataclass
@@ -32,7 +33,7 @@ class LatentImpl(common.MLACommonImpl):  # type: ignore[misc]
         check_engine(get_current_vllm_config())
         super().__init__(*arguments, **keywords)
         self.supports_quant_query_input = False  # queries keep their 16 bits over an FP8 cache
-        self.kv_dtype = kv_dtype_of(self.kv_cache_dtype)
+        self.kv_dtype = BY_TENSOR.get(self.kv_cache_dtype)
 
     def do_kv_cache_update(
         self,

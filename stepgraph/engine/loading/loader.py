@@ -36,7 +36,7 @@ class Loader:
         self.device = get_device(device)
         default = BFLOAT16 if self.device.is_gpu else FLOAT32
         self.dtype = get_dtype(default if dtype is None else dtype, among=(BFLOAT16, FLOAT32))
-        self.kv_dtype = get_kv_dtype(kv_dtype, self.dtype)
+        self.kv_dtype = get_kv_dtype(kv_dtype, self.dtype, plain=True)
         self._source = Source(model, revision)
         config, self._architecture = read_model(self._source.folder / "config.json")
         config.name_or_path = model  # AutoTokenizer knows some models' tokenizers by their name

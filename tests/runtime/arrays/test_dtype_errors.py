@@ -51,13 +51,17 @@ def listed(message):
 
 def assert_lists_what_it_takes(call):
     taken, lists = set(), []
-    for kind in *BY_NAME, "float8_e5m2", "int4":
+    for kind in *BY_NAME, "fp8_ds_mla", "nvfp4", "int4":
         try:
             call(kind)
             taken.add(kind)
-        except ValueError as error:
-            lists.append(listed(str(error)))
-    assert lists == [taken] * (len(BY_NAME) + 2 - len(taken))
+        except (TypeError, ValueError) as error:
+            if re.search(rf"got '?(torch\.)?{kind}'?$", str(error)):
+                lists.append(listed(str(error)))
+            else:  # the format was taken, and asks for scales or other head sizes
+                assert kind in ("int8", "nvfp4", "fp8_ds_mla")
+                taken.add(kind)
+    assert lists == [taken] * (len(BY_NAME) + 3 - len(taken))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -82,5 +86,5 @@ def test_a_model(tmp_path):
 @pytest.mark.parametrize("words", [["inspect"], ["profile"], ["cache", "fill"], ["bench", "sweep"]])
 def test_a_command(words):
     place = ["--arch", "sm_90"] if words[0] == "cache" else []
-    message = refusal(*words, *place, "--kv-dtype", "float8_e5m2")
-    assert listed(message) == {"bfloat16", "float8_e4m3fn"}
+    message = refusal(*words, *place, "--kv-dtype", "int8")
+    assert listed(message) == {"bfloat16", "float8_e4m3fn", "float8_e5m2"}
