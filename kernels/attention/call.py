@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stepgraph.kernels.attention.geometry import Geometry
@@ -34,6 +35,7 @@ class Variant(NamedTuple):
     query_tokens: int = 0  # these three are only decode's
     page_size: int = 0
     ragged: bool = False
+    ranges: bool = False  # whether a step may have `key_ranges`. Only prefill has it
 
     def config(self) -> Config:
         """The members of `Config` that decode and prefill both have."""
@@ -50,7 +52,7 @@ def variant_of(geometry: Geometry, **others: Any) -> Variant:
     return Variant(geometry.dtype, geometry.kv_dtype, *sizes, **usual | others)
 
 
-def _with_one_head(mask: Strided | None) -> Strided | None:
+def with_one_head(mask: Strided | None) -> Strided | None:
     if mask is None:
         return None
     shaped = Strided.of(mask)
@@ -73,13 +75,14 @@ class LayerCall(NamedTuple):
 
     @property
     def arrays(self) -> list[Strided]:
-        arrays = self.q, self.cache.keys, self.cache.values, *self.options
+        arrays = self.q, self.cache.keys, self.cache.values, *self.cache.scales, *self.options
         return [each for each in arrays if isinstance(each, Strided)]
 
     @property
     def by_name(self) -> dict[str, object]:
         """As errors call them."""
         pages = {"the keys": self.cache.keys, "the values": self.cache.values}
+        pages |= zip(("the keys' scales", "the values' scales"), self.cache.scales, strict=False)
         return {"q": self.q, **pages, **self.options._asdict()}
 
     @property
@@ -101,10 +104,17 @@ class LayerCall(NamedTuple):
         whole = all(each is None or in_units(each, unit) for each in rows)
         return self.cache.layout if whole else KvLayout.STRIDED
 
+    def as_stored(self, geometry: Geometry) -> Geometry:
+        """Only a call tells whether FP8 has a scale for each token."""
+        return replace(geometry, kv_dtype=self.cache.dtype) if self.cache.scales else geometry
+
     def variant(self, geometry: Geometry, layout: KvLayout, **others: Any) -> Variant:
         flags = {"latent": self.cache.latent, "tree": self.options.tree_mask is not None}
         return variant_of(
-            geometry, layout=layout, score=score_variant(self.options), **flags | others
+            self.as_stored(geometry),
+            layout=layout,
+            score=score_variant(self.options),
+            **flags | others,
         )
 
     def params(self, view: Callable[..., Any], mask: Any) -> dict[str, Any]:
@@ -119,10 +129,11 @@ class LayerCall(NamedTuple):
             "v_pages": v_pages,
             "new_k": view(options.new_k),
             "new_v": view(options.new_v),
-            "tree_mask": view(_with_one_head(options.tree_mask)),
+            "tree_mask": view(with_one_head(options.tree_mask)),
             "results": results_of(view, options.out, lse=lse, sinks=sinks),
             "k_scale": vector_view(options.k_scale),
             "v_scale": vector_view(options.v_scale),
+            **dict(zip(("k_slot_scales", "v_slot_scales"), cache.slot_scales(), strict=False)),
             "score": score_params(options),
             "mask": mask,
             "page_count": cache.page_count,

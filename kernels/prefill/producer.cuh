@@ -1,12 +1,13 @@
 // The forward kernel's producer: claims work, and fills the rings of queries, keys and values.
 #pragma once
 
+#include "dequantize.cuh"
 #include "forward.cuh"
 
 namespace stepgraph::prefill {
 
 // Where the keys of a work item's tiles are, for the rows that this thread looks up.
-template <class S>
+template <class S, bool kRanged>
 class TileCursor {
  public:
   TileCursor(const Problem& problem, const WorkTile& work)
@@ -14,6 +15,7 @@ class TileCursor {
         row(work.row),
         kv_head(work.kv_head),
         keys{work.span.begin, work.end},
+        with_gaps(kRanged && work.gaps ? work.ranges<S>() : TileRanges{}),
         key(S::first_key(work) + S::KeyTile::own_row()) {
     seek();
   }
@@ -27,6 +29,13 @@ class TileCursor {
     seek();
   }
 
+  void advance(ScaledRow& key_row, ScaledRow& value_row) {
+    const Slot slot = found();
+    key_row.scales = locate(problem.k_slot_scales, slot.page, slot.offset, kv_head);
+    value_row.scales = locate(problem.v_slot_scales, slot.page, slot.offset, kv_head);
+    advance(key_row.elements, value_row.elements);
+  }
+
   // Brings the next tile as far as L2.
   void prefetch() const {
     const char* row = found().in(problem.k_pages, kv_head);
@@ -34,11 +43,19 @@ class TileCursor {
     for (int at = 0; at < S::Format::bytes(S::kHeadDim) + 112; at += 128) {
       if (row) prefetch_to_l2(row + min(at, S::Format::bytes(S::kHeadDim) - 1));
     }
+    if constexpr (S::kScaled) {
+      if (!row) return;
+      const Slot slot = found();
+      prefetch_to_l2(locate(problem.k_slot_scales, slot.page, slot.offset, kv_head));
+      prefetch_to_l2(locate(problem.v_slot_scales, slot.page, slot.offset, kv_head));
+      prefetch_to_l2(slot.in(problem.v_pages, kv_head));
+    }
   }
 
  private:
   void seek() {
-    const bool valid = key < keys.end && (S::kKeyAlignment == 1 || key >= keys.begin);
+    bool valid = key < keys.end && (S::kKeyAlignment == 1 || key >= keys.begin);
+    if (kRanged && with_gaps.count) valid &= with_gaps.any_sees(problem.plan.ranges, key);
     ahead =
         valid ? problem.plan.slot_of(row, key, S::kListed ? 1 : problem.page_size) : Slot{0, -1};
   }
@@ -53,6 +70,7 @@ class TileCursor {
   const Problem& problem;
   const int row, kv_head;
   const Range keys;
+  const TileRanges with_gaps;  // none, unless a key may be in none of them
   int key;
   Slot ahead;
 };
@@ -71,7 +89,7 @@ template <class S, int kLag>
 class TileRing {
   using Stored = typename S::Stored;
   using Scales = typename S::Format::Scales;
-  static constexpr bool kWidens = S::kAligned && !S::kCopied;
+  static constexpr bool kWidens = S::kAligned && !S::kCopied && !S::kScaled;
   static_assert(kLag == 0 || kSame<Scales, NoScales>, "it holds one tile's scales");
 
  public:
@@ -90,6 +108,13 @@ class TileRing {
       tiles[fetched.await_empty()].template load<Stored, S::kAligned>(row, cache);
       S::kCopied ? fetched.publish_copies() : fetched.publish_stores();
     }
+  }
+
+  template <class Tile>
+  void fetch(bool any, Tile* tiles, ScaledRow row, const PagedView& cache) {
+    if (!any) return;
+    load_scaled<Stored, S::kAligned>(tiles[fetched.await_empty()], row, cache);
+    fetched.publish_stores();
   }
 
   template <class Tile>
@@ -126,18 +151,18 @@ class TileRing {
   Scales scales;
 };
 
-template <class S>
+template <class S, bool kRanged>
 void produce(const ForwardArguments& problem, ForwardShared<S>& shared) {
   // A tile that waits to be widened holds its stage, so a ring needs a stage more than the lag.
-  constexpr int kLag = S::kCopied || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
+  constexpr int kLag = S::kCopied || S::kScaled || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
   constexpr int kClaimAhead = 3;  // tiles before the end of the work
   static_assert(kLag <= 2);
   PipelineState<S::kHeldStages> queries(shared.query_barriers);
   TileRing<S, kLag> keys(shared.key_barriers), values(shared.value_barriers);
-  TileScheduler<S, false, true> scheduler(problem, shared.mailbox);
+  TileScheduler<S, false, true, kRanged> scheduler(problem, shared.mailbox);
   int index = 0;
   for (WorkTile work = scheduler.first();; work = scheduler.next()) {
-    TileCursor<S> cursor(problem, work);
+    TileCursor<S, kRanged> cursor(problem, work);
     const int tiles = max(ceil_div(work.end - S::first_key(work), S::kStreamed), 0);
     const char* query = nullptr;
     if (tiles)
@@ -156,17 +181,17 @@ void produce(const ForwardArguments& problem, ForwardShared<S>& shared) {
       if constexpr (S::kBoxed) {
         const int first = S::first_key(work) + tile * S::kStreamed;
         const bool once = work.span.count * S::kGroup <= S::kHeld;
-        const Boxes boxes = {first >= work.span.begin, once,
+        const Boxes boxes = {first >= work.span.begin && !(kRanged && work.gaps), once,
                              work.end - first - S::KeyTile::own_row()};
         ring.fetch(has(tile), stages, row, cache, map, boxes);
       } else {
         ring.fetch(has(tile), stages, row, cache);
       }
     };
-    const char *key_row = nullptr, *value_row = nullptr;
+    Either<S::kScaled, ScaledRow, const char*> key_row = {}, value_row = {};
 #pragma unroll 1
     for (int tile = 0; tile <= tiles + (kLag > 0); ++tile) {
-      const char* const behind = value_row;
+      const auto behind = value_row;
       if (tile == max(tiles - kClaimAhead, 0)) scheduler.claim();
       if (has(tile)) cursor.advance(key_row, value_row);
       fetch(keys, tile, shared.keys, key_row, problem.k_pages, problem.key_map);

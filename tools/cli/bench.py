@@ -29,6 +29,7 @@ from stepgraph.tools.bench.results import (
 from stepgraph.tools.bench.suites import (
     decode,
     jobs,
+    masks,
     prefill,
     profiler,
     replay,
@@ -254,6 +255,19 @@ def bench_step(
 ) -> None:
     """Measure the host time of a step and of eager calls, the plan, the workspace and start-up."""
     _run_groups("step", flags, step.GROUPS, only)
+
+
+@app.command("masks")
+@with_run_flags
+def bench_masks(
+    flags: RunFlags,
+    only: Annotated[
+        list[str] | None,
+        Option(help=f"One of {', '.join(masks.GROUPS)}; repeatable. Default: all."),
+    ] = None,
+) -> None:
+    """Time key_ranges and a Score beside the built-in masks and soft cap."""
+    _run_groups("masks", flags, masks.GROUPS, only)
 
 
 @app.command("replay")

@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 
 import stepgraph as sg
 from stepgraph.adapters._vllm_backend.context_parallel import ContextParallel
+from stepgraph.adapters._vllm_backend.formats import record_size
 from stepgraph.adapters._vllm_backend.impl import StepgraphMetadata, unsupported
 
 # Drafters with no attention of their own. The others give some tokens of a live row no slot.
@@ -101,7 +102,12 @@ class StepgraphBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         Unless it captures graphs, vLLM's own warm-up may leave attention out.
         """
         first, spec = layers[0], self.kv_cache_spec
-        shape = 2, spec.num_kv_heads, spec.block_size, 2 * spec.head_size
+        shape = (
+            2,
+            spec.num_kv_heads,
+            spec.block_size,
+            record_size(first.impl.kv_cache_dtype, spec.head_size),
+        )
         cache = torch.zeros(shape, dtype=spec.dtype, device=self.device)
         like = {"dtype": first.dtype, "device": self.device}
         q, out = torch.zeros(2, 2, first.num_heads, first.head_size, **like)

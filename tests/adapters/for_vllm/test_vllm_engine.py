@@ -5,7 +5,7 @@ import pytest
 from support.vllm.host import DEVICE, MARKS, OLDEST
 
 # isort: split
-from support.causal_lms import small_model, transformers
+from support.causal_lms import RoundingCache, small_model, transformers
 from support.tensors import seeded, torch  # noqa: F401
 from support.vllm.engine import MAX_LENGTH, STEP_TOKENS, serve
 
@@ -120,17 +120,23 @@ class Fp8Cache(transformers.DynamicCache):
         return super().update(*rounded, *others, **keywords)
 
 
-@pytest.mark.parametrize("family", ["llama", *["deepseek_v3"] * OLDEST])
-def test_an_fp8_cache(tmp_path, family):
-    """float16 moves some roundings, so it is only far nearer to an FP8 cache than to none."""
-    model = saved(tmp_path, family)
-    run = serve(tmp_path, rounds(), TOKENS, dtype="float16", kv_cache_dtype="fp8")
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "fp8"), ("llama", "nvfp4"), *[("deepseek_v3", "fp8")] * OLDEST]
+)
+def test_a_quantised_cache(tmp_path, family, name):
+    """float16 moves some roundings, so it is only far nearer to such a cache than to none."""
+    if name == "nvfp4":  # its steps are so large that the reference must round the same keys
+        model = saved(tmp_path, family, num_hidden_layers=1).half()
+    else:
+        model = saved(tmp_path, family)
+    run = serve(tmp_path, rounds(), TOKENS, dtype="float16", kv_cache_dtype=name)
 
     def error(cache):
         wanted = [reference(model, x, cache())[range(TOKENS), x.tokens] for x in run.replies]
         return (torch.stack(wanted) - torch.tensor([x.logprobs for x in run.replies])).norm()
 
-    assert error(Fp8Cache) < error(transformers.DynamicCache) / 2
+    rounding = Fp8Cache if name == "fp8" else lambda: RoundingCache(name)
+    assert error(rounding) < error(transformers.DynamicCache) / 2
     assert run.kernels <= run.kernels_at_start
 
 

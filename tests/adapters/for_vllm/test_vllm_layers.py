@@ -15,6 +15,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import stepgraph as sg
 
+from support.attention import formats
 from support.tensors import DIM, HEADS, assert_close, attend, seeded, slopes, torch  # noqa: F401
 from support.vllm.layers import ROWS, Group, add_layer, configuration, projections
 
@@ -93,6 +94,25 @@ def test_fp8_with_scales_and_a_layer_that_shares_the_cache(tmp_path, scales, dra
         before = group.snapshot()
         verify(step(group, sharing, others, rows, 56), stored, rows)
         assert torch.equal(group.snapshot(), before)
+
+
+@both_writes
+@pytest.mark.parametrize(
+    ("name", "kv_dtype"),
+    [
+        ("fp8_e5m2", "float8_e5m2"),
+        ("fp8_per_token_head", "float8_e4m3fn"),
+        ("int8_per_token_head", "int8"),
+        ("nvfp4", "nvfp4"),
+    ],
+)
+def test_the_other_quantised_caches(tmp_path, name, kv_dtype, drafter):
+    config = configuration(tmp_path, kv_cache_dtype=name)
+    layer = add_layer(config)
+    group, given = group_of(config, layer, drafter=drafter), sequences()
+    stored = [(q, *(formats.rounded(kv_dtype, x) for x in new)) for q, *new in given]
+    for rows in PROMPTS, MIXED:
+        verify(step(group, layer, given, rows, 56), stored, rows)
 
 
 @both_writes
@@ -190,7 +210,8 @@ def test_batch_invariance(config, monkeypatch):
         ({"use_non_causal": True}, "non-causal"),
         ({"use_pcp": True}, "PCP"),
         ({"attn_type": "encoder_only"}, "encoder_only"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "got fp8_e5m2"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "got int4_per_token_head"),
+        ({"kv_cache_dtype": "nvfp4", "head_size": 72}, "multiples of 16, got 72"),
         ({"kv_cache_dtype": "float16"}, "got float16 under torch.bfloat16"),
         ({"kv_cache_dtype": "fp8", "dtype": torch.float32}, "got fp8 under torch.float32"),
         ({"block_size": 8}, "block_size"),

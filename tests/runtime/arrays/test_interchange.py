@@ -14,8 +14,18 @@ from support.arrays import FP8, assert_same_bits, host, put
 from support.bad_input import raises_naming
 from support.commands import python
 
-NUMPY_DTYPES = [name for name in BY_NAME if name not in ("bfloat16", FP8)]
-TORCH_DTYPES = ["bfloat16", FP8, "float16", "float32", "int32", "int64", "uint8", "bool"]
+NUMPY_DTYPES = [name for name in BY_NAME if name not in ("bfloat16", FP8, "float8_e5m2")]
+TORCH_DTYPES = [
+    "bfloat16",
+    FP8,
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "int32",
+    "int64",
+    "uint8",
+    "bool",
+]
 
 
 class Offered:
@@ -105,7 +115,7 @@ def test_numpy_both_ways(dtype, offer):
     assert_same_bits(back, values)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", FP8])
+@pytest.mark.parametrize("dtype", ["bfloat16", FP8, "float8_e5m2"])
 def test_types_that_numpy_lacks_pass_as_ml_dtypes(dtype):
     values = counting(dtype)
     sg.asarray(values)[1].fill(2)
