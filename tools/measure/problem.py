@@ -17,7 +17,7 @@ from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.tools.measure.cases import LAYOUTS, Case
 from stepgraph.tools.measure.random_fill import fill_normal
 from stepgraph.tools.measure.reference import expected_output
-from stepgraph.tools.measure.scaled_cache import scaled_cache
+from stepgraph.tools.measure.scaled_cache import exact_tokens, scaled_cache
 from stepgraph.tools.measure.timing import pause_after_free
 
 AnyAttention = sg.DecodeAttention | sg.Attention
@@ -137,6 +137,8 @@ class Problem:
         self.q = fill_normal(per_token(case.query_heads), 1)
         self.new_k = fill_normal(per_token(case.kv_heads), 2, exact_in=exact_in)
         self.new_v = fill_normal(per_token(case.kv_heads), 3, exact_in=exact_in)
+        if self._scaled:
+            self.new_k, self.new_v = exact_tokens(self.new_k, 2), exact_tokens(self.new_v, 3)
         self.out = sg.empty(
             (self.layers, *self.q.shape[:-1], case.value_dim), geometry.dtype, place
         )
@@ -153,6 +155,13 @@ class Problem:
         """Whether a call surely finds none of its pages in the GPU's L2 cache."""
         enough = L2_MULTIPLE * self.device.properties.l2_bytes
         return self.device.is_gpu and self.layers * _layer_bytes(self.case) >= enough
+
+    def refill(self) -> None:
+        """Undoes what appends have stored."""
+        if self._scaled:
+            scaled_cache(self.case, self.memory, self.layers, self.k_pages.shape[1])
+        else:
+            fill_normal(self.memory, 0)
 
     def attention(self, max_batch: int = 1, max_length: int = 1) -> sg.DecodeAttention:
         """Planned for this problem. By default it has the tightest limits."""

@@ -54,7 +54,7 @@ def _reference_on_host(given: DType, stored: DType, args: Any) -> None:
         if stored == UINT8:
             pairs = gathered(pages, stored, layer, row, dim // 2)
             codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1, args.kv_heads, dim)
-            dense = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+            dense: HostArray = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
             dense *= gathered(scales, FLOAT8, layer, row, dim // 16).astype(FLOAT32).repeat(16, -1)
         else:
             dense = gathered(pages, stored, layer, row, dim).astype(np.float64)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 import stepgraph as sg
 from stepgraph.kernels.attention.kv_cache import element_bytes
 from stepgraph.runtime.arrays.dtypes import FLOAT8, FLOAT32, INT8, INT32, NVFP4, UINT8
@@ -20,6 +22,12 @@ class ScaledCache(NamedTuple):
         if keys.dtype == FLOAT32:
             return {"k_scale": keys[..., 0], "v_scale": values[..., 0]}
         return {"k_block_scales": keys, "v_block_scales": values}
+
+
+def exact_tokens(like: sg.Array, seed: int) -> sg.Array:
+    """New tokens that every such format stores as they are: a block's scale is then 0.25."""
+    values = np.random.default_rng(seed).choice([-1.5, 0, 1.5], like.shape)
+    return sg.asarray(values.astype(like.dtype), like.place)
 
 
 def _byte_views(case: Case, memory: sg.Array, layers: int, pages: int) -> list[sg.Array]:

@@ -26,7 +26,7 @@ from stepgraph.tools.bench.results import ATTENTION_COLUMNS, CaseResult, Cell
 from stepgraph.tools.measure.bandwidth import READ, time_read
 from stepgraph.tools.measure.cases import Case
 from stepgraph.tools.measure.problem import AnyAttention, Arena, Problem
-from stepgraph.tools.measure.random_fill import RANDOM_FILL, fill_normal
+from stepgraph.tools.measure.random_fill import RANDOM_FILL
 from stepgraph.tools.measure.reference import TOLERANCES, reference_template, worst_error
 from stepgraph.tools.measure.timing import Timing, settle, time_replays
 
@@ -107,7 +107,7 @@ def _measure_column(problem: Problem, column: str, expected: HostArray) -> Cell:
             return Cell.timed(time_plan(attention, sg.asarray(problem.lengths, problem.device)))
         append = column.endswith("append")
         if append:
-            fill_normal(problem.memory, 0)  # or another column's stores would pass for its own
+            problem.refill()  # or another column's stores would pass for its own
             expected = problem.expected(append=True)
         with problem.record(attention, chained=column == "chained", append=append) as graph:
             return time_graph(problem, graph, expected, appends=append)
