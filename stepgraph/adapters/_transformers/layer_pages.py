@@ -51,9 +51,9 @@ class LayerPages:
         dims, dtype, latent = (k.shape[3], v.shape[3]), k.dtype, is_latent(k, v)
         widths = [dims]
         if kv_dtype is not None:
-            check_head_sizes(get_kv_dtype(kv_dtype, dtype), *dims)
             if latent and kv_dtype == NVFP4:
                 raise ValueError('kv_dtype="nvfp4" cannot hold latent values: use an 8-bit format')
+            check_head_sizes(get_kv_dtype(kv_dtype, dtype), *dims)
             stored, dtype = SCALED_FLOAT8 if kv_dtype == FLOAT8 else kv_dtype, torch.uint8
             widths = [
                 (f(stored, dims[0]), f(stored, dims[1])) for f in (element_bytes, scale_bytes)
