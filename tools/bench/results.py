@@ -99,8 +99,12 @@ class Measurement:
 
 
 def _saved_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Only some serving steps have these."""
-    return {key: x for key, x in fields if x or key not in ("queries", "shared", "latent", "top")}
+    """Only some cases have these."""
+    return {
+        key: x
+        for key, x in fields
+        if x or key not in ("queries", "shared", "latent", "top", "token_scales")
+    }
 
 
 @dataclass
