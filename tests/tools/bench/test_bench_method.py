@@ -97,7 +97,7 @@ def test_every_contender_is_settled_before_it_is_timed(monkeypatch):
     calls = []
     for module in bandwidth, decode:
         timer = module.time_replays
-        monkeypatch.setattr(module, "settle", lambda replay, device: calls.append(replay))
+        monkeypatch.setattr(module, "settle", lambda replay, *_, **rest: calls.append(replay))
         monkeypatch.setattr(
             module, "time_replays", lambda *args, timer=timer: calls.append(args[0]) or timer(*args)
         )

@@ -198,7 +198,7 @@ def plan_time(device: Device) -> Iterator[Measurement]:
 
 def _search_time(device: Device, rows: int, length: int) -> Iterator[Measurement]:
     """`Attention`'s plan, which looks for shared prefixes."""
-    shape = Case("plan", ((rows, length),)).prefill_shape() | WIDE_LIMITS
+    shape: dict[str, Any] = {**Case("plan", ((rows, length),)).prefill_shape(), **WIDE_LIMITS}
     lengths = sg.asarray(np.full(rows, length, INT32), device)
     table = np.arange(rows * length // 16, dtype=INT32).reshape(rows, -1)
     with sg.Attention(device=device, **shape) as attention:
