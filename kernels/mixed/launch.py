@@ -30,7 +30,7 @@ def _merge_template(limits: MixedLimits) -> Template:
 def mixed_templates(limits: MixedLimits, properties: Properties) -> list[Template]:
     """Those of the usual call."""
     geometry = limits.geometry
-    variant = variant_of(geometry, boxed=geometry.page_size % BOX_ROWS == 0)
+    variant = variant_of(geometry, boxed=geometry.page_size % BOX_ROWS == 0, ranges=limits.ranges)
     invariant = geometry.batch_invariant
     tiled = [forward_template(variant, properties, geometry.max_length, invariant=invariant)]
     tiled.append(store_template(variant))

@@ -5,6 +5,7 @@ import copy
 
 import pytest
 
+from support.attention.formats import rounded
 from support.tensors import DIM, HEADS, KV_HEADS, torch
 
 transformers = pytest.importorskip("transformers")
@@ -80,6 +81,18 @@ def logits(model, inputs, following, kind="dynamic"):
             output_logits=True,
         )
     return torch.stack(found.logits, 1)
+
+
+class RoundingCache(transformers.DynamicCache):
+    """The library's own, of keys and values that have been through a quantised format."""
+
+    def __init__(self, kv_dtype):
+        super().__init__()
+        self.kv_dtype = kv_dtype
+
+    def update(self, k, v, *others, **keywords):
+        new = (rounded(self.kv_dtype, x).to(x.dtype) for x in (k, v))
+        return super().update(*new, *others, **keywords)
 
 
 class Capture(TorchDispatchMode):

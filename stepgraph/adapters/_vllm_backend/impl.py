@@ -13,8 +13,7 @@ from vllm.v1.attention.backend import AttentionImpl
 
 import stepgraph as sg
 from stepgraph.adapters._vllm_backend.context_parallel import ContextParallel
-
-FP8 = "fp8", "fp8_e4m3"  # vLLM's names for E4M3, which it keeps in uint8 pages
+from stepgraph.adapters._vllm_backend.formats import KV_DTYPES, split_records
 
 _logger = init_logger("vllm.stepgraph")  # vLLM shows only the loggers under its own
 
@@ -29,10 +28,6 @@ class StepgraphMetadata:
 
 def unsupported(what: str) -> ValueError:
     return ValueError(f"stepgraph does not support {what}: choose another --attention-backend")
-
-
-def kv_dtype_of(kv_cache_dtype: str) -> str | None:
-    return "float8_e4m3fn" if kv_cache_dtype in FP8 else None
 
 
 def check_engine(config: Any) -> None:
@@ -75,7 +70,7 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
         self.alibi_slopes = None
         if alibi_slopes is not None:  # vLLM builds a model with its device as the default
             self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
-        self.kv_dtype = kv_dtype_of(kv_cache_dtype)
+        self.kv_dtype = KV_DTYPES.get(kv_cache_dtype)
 
     def forward(
         self,
@@ -117,9 +112,10 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
         attention: Any = step.by_window[self.sliding_window]
         if not step.fused and not isinstance(attention, ContextParallel):
             key = value = None
+        pages, scales = self._cache(layer, kv_cache)
         attention(
             query,
-            *self._pages(kv_cache),
+            *pages,
             out=output,
             new_k=key,
             new_v=value,
@@ -127,7 +123,7 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
             sinks=self.sinks,
             soft_cap=self.logits_soft_cap,
             alibi_slopes=self.alibi_slopes,
-            **self._scales(layer),
+            **scales,
         )
 
     def do_kv_cache_update(
@@ -136,17 +132,11 @@ class StepgraphImpl(AttentionImpl):  # type: ignore[misc]
         """Stores tokens by slot, and skips those of -1. Some drafters call this themselves."""
         tokens = min(key.shape[0], slot_mapping.shape[0])  # either may be padded
         new = key[:tokens], value[:tokens], slot_mapping[:tokens]
-        sg.append(*self._pages(kv_cache), *new, kv_dtype=self.kv_dtype, **self._scales(layer))
+        pages, scales = self._cache(layer, kv_cache)
+        sg.append(*pages, *new, kv_dtype=self.kv_dtype, **scales)
 
-    def _pages(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
-        """From [blocks, kv_heads, block_size, 2 * head_size]."""
-        keys, values = kv_cache.transpose(1, 2).chunk(2, -1)
-        return keys, values
-
-    def _scales(self, layer: Any) -> dict[str, Any]:
-        """Those of the layer that writes the cache, as tensors so that a graph follows them."""
-        if self.kv_dtype is None:
-            return {}
-        while layer.kv_sharing_target_layer_name is not None:
+    def _cache(self, layer: Any, kv_cache: Tensor) -> tuple[tuple[Tensor, Tensor], dict[str, Any]]:
+        """The pages, and the scales of the layer that writes them."""
+        while self.kv_dtype and layer.kv_sharing_target_layer_name is not None:
             layer = self._layers[layer.kv_sharing_target_layer_name]
-        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        return split_records(kv_cache, self.kv_cache_dtype, self.head_size, layer)
