@@ -66,7 +66,7 @@ def test_the_floor_counts_the_experts_that_live_rows_chose(tmp_path):
     costs = {each.name: each._recorded.launch.cost() for each in model.graph.nodes}
     gate_up, down = costs["layer1/gate_up/grouped"], costs["layer0/down/grouped"]
     assert gate_up.bytes == 2 * down.bytes == 3 * 2 * 96 * 136 * 4
-    products = (each for each in costs.values() if each.flops and each.streams)
+    products = (each for name, each in costs.items() if name.endswith(("product", "grouped")))
     assert decoder.weights.step_bytes == sum(each.bytes for each in products)
 
 
