@@ -118,7 +118,7 @@ def _attend_list(
     slots = np.divmod(table_of(problem.plan)[row, :length], problem.page_size)
     keys, values = (each[heads] for each in load_slots(variant, problem, slots))
     seen = np.ones((1, length), bool)
-    unplaced = Pairs(row, seen, seen, seen[:, 0], seen[0])  # no score of a list has positions
+    unplaced = Pairs(row, seen, seen, np.zeros(1), seen[0])  # no score of a list has positions
     scores, _ = scores_of(
         variant.score, problem.score, softmax.by_head(q, keys.swapaxes(1, 2)), unplaced
     )
