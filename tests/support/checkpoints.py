@@ -214,6 +214,9 @@ def their_logits(folder, dtype, sequences, steps):
     """[sequence, step, token], for the last `steps` tokens of each sequence."""
     torch, transformers = libraries()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    if model.config.model_type == "gpt_oss":
+        for layer in model.model.layers:  # transformers 5.17 clamps at 7, whatever the config says
+            layer.mlp.experts.limit = model.config.swiglu_limit
     with torch.no_grad():
         logits = [model(torch.tensor([each[:-1]])).logits[0, -steps:] for each in sequences]
     return torch.stack(logits).float().numpy()
