@@ -36,6 +36,7 @@ class Serving:
         self.q = random(device, sum(queries) + 2, HEADS, DIM)
         self.sinks, self.out = random(device, HEADS), torch.full_like(self.q, torch.nan)
         self.starts, self.used = starts(device, queries), integers(device, lengths)
+        self.no_new_keys = starts(device, [0] * 4)
         self.ones = torch.ones((), device=device).expand(4, KV_HEADS)
 
     def vllm(self, **changes):
@@ -56,7 +57,7 @@ class Serving:
             **{"q": self.q, "k_cache": self.pages.k, "v_cache": self.pages.v, "out": self.out},
             **{"page_table": self.pages.table, "cache_seqlens": self.used},
             **{"cu_seqlens_q": self.starts, "max_seqlen_q": max(self.queries)},
-            **{"cu_seqlens_k_new": starts(self.q.device, [0] * 4), "softmax_scale": 0.05},
+            **{"cu_seqlens_k_new": self.no_new_keys, "softmax_scale": 0.05},
             **{"causal": True, "window_size": (19, 0), "softcap": 0.0, "num_splits": 0},
             **{"k_descale": None, "v_descale": None, "only_qv": False, "ver": 3},
             **{"sinks": self.sinks, "return_softmax_lse": True},
