@@ -67,10 +67,7 @@ MIXED |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attent
 # Settings, and how many layers have each (query heads, KV heads, head size, window).
 FAMILIES = {
     "mimo_v2_flash": ({"sliding_window": 64}, {(64, 4, 192, None): 9, (64, 8, 192, 64): 39}),
-    "gemma4_text": (
-        {"head_dim": 64, "global_head_dim": 128},
-        {(8, 4, 64, 512): 25, (8, 4, 128, None): 5},
-    ),
+    "gemma4_text": ({}, {(8, 4, 256, 512): 25, (8, 4, 512, None): 5}),
     "laguna": (
         {"num_hidden_layers": 3, "num_attention_heads_per_layer": [48, 64, 64]},
         {(48, 8, 128, None): 1, (64, 8, 128, None): 2},
@@ -170,7 +167,10 @@ def test_takes_the_folder_and_files_that_windows_saved(tmp_path, encoding):
         ({"model_type": "gpt2", "n_layer": 10**12}, "num_hidden_layers must be at most"),
         ({"model_type": "bart", "is_encoder_decoder": False}, "has an encoder"),
         ({"model_type": "llama4_text"}, "layer_types has 'chunked_attention'"),
-        ({"model_type": "gemma4_text"}, "in 5 of its 30 layers: head_dim must be a multiple of 8"),
+        (
+            {"model_type": "gemma4_text", "global_head_dim": 1024},
+            "in 5 of its 30 layers: head_dim must be a multiple of 8 up to 576",
+        ),
         (BASE | {"kv_lora_rank": 512}, "latent attention"),
         (BASE | {"layer_types": ["full_attention"]}, "layer_types must be a list of the 4"),
         (BASE | {"layer_types": [[]] * 4}, "layer_types has []"),
