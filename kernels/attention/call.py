@@ -31,7 +31,6 @@ class Variant(NamedTuple):
     latent: bool = False
     tree: bool = False
     listed: bool = False  # each row's table is a list of slots. Only prefill has it
-    boxed: bool = False  # the pages suit the TMA. Only prefill has it
     query_tokens: int = 0  # these three are only decode's
     page_size: int = 0
     ragged: bool = False

@@ -100,7 +100,7 @@ def backward_launches(call: PrefillCall, gradients: Gradients, scratch: Strided)
         packed=not d_cache.classic and all(in_units(x, 4 * x.dtype.itemsize) for x in d_pages),
     )
     templates = backward_templates(
-        call.variant(gradients.d_out, layer.options.out)._replace(boxed=False), device.properties
+        call.variant(gradients.d_out, layer.options.out), device.properties
     )
     load(templates, device)
     launches = [fill_launch(sums, 0)]

@@ -12,7 +12,6 @@ from stepgraph.kernels.decode.launch import (
     tile_merge_template,
 )
 from stepgraph.kernels.mixed.plan import MIXED_PLAN, MixedLimits, MixedState, Split
-from stepgraph.kernels.prefill.boxes import BOX_ROWS
 from stepgraph.kernels.prefill.cpu import Totals
 from stepgraph.kernels.prefill.launch import forward_launches, forward_template, store_template
 from stepgraph.kernels.prefill.plan import PREFILL_PLAN
@@ -30,7 +29,7 @@ def _merge_template(limits: MixedLimits) -> Template:
 def mixed_templates(limits: MixedLimits, properties: Properties) -> list[Template]:
     """Those of the usual call."""
     geometry = limits.geometry
-    variant = variant_of(geometry, boxed=geometry.page_size % BOX_ROWS == 0, ranges=limits.ranges)
+    variant = variant_of(geometry, ranges=limits.ranges)
     invariant = geometry.batch_invariant
     tiled = [forward_template(variant, properties, geometry.max_length, invariant=invariant)]
     tiled.append(store_template(variant))

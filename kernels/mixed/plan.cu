@@ -194,8 +194,8 @@ class Planner {
     const int first_slot = split.slot + split.parts - split.stride;
     for (int i = threadIdx.x % 32; i < split.tokens * lanes; i += 32) {
       const int token = i / lanes, slot = first_slot + token * split.stride;
-      args.stream.tasks[first_task + i] = {split.row, slot, split.stride, i % lanes,
-                                           first_token + token};
+      args.stream.tasks[first_task + i] =
+          decode::MergeTask{split.row, slot, split.stride, i % lanes, first_token + token};
     }
   }
 

@@ -30,7 +30,9 @@ class Consumer {
       queries.await_full();
       const WorkTile& work = shared.work[index];
       if (work.row < 0) return;
-      const bool all_hold = S::kHeld == 64 || work.first + 64 < work.span.count * S::kGroup;
+      // A split row's short last tile keeps pace with its others, so that they share keys in L2.
+      const int first = work.slot < 0 ? work.first : 0;
+      const bool all_hold = S::kHeld == 64 || first + 64 < work.span.count * S::kGroup;
       if (all_hold || consumer_index() == 0) {
         attend(work, all_hold, saved);
       } else {
@@ -152,7 +154,7 @@ class Consumer {
   }
 
   static int await(const PipelineState<S::kStages>& ring) {
-    return ring.template await_full<S::kCopied && !S::kBoxed>();
+    return ring.template await_full<S::kCopied>();
   }
 
   // A latent tile is released as values.
@@ -210,14 +212,10 @@ class Consumer {
 
 template <class Config>
 __global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
-    prefill(const __grid_constant__ ForwardArguments problem) {
+    prefill(const __grid_constant__ Problem problem) {
   using S = ForwardShape<Config>;
   using Scheduler = TileScheduler<S, false, true>;
   auto& shared = open_shared<S, ForwardShared<S>>();
-  if constexpr (S::kBoxed) {
-    if (threadIdx.x < 2 - S::kLatent)
-      prefetch_map(threadIdx.x ? problem.value_map : problem.key_map);
-  }
   wait_then_release();
   // Decode's kernel may be waiting for the SMs of the blocks that have nothing to do.
   const Totals& totals = *problem.plan.totals;

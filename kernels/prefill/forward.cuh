@@ -1,7 +1,6 @@
 // The shapes that follow from the forward kernel's Config, and its shared memory.
 #pragma once
 
-#include "boxes.cuh"
 #include "mma.cuh"
 #include "scheduler.cuh"
 
@@ -37,11 +36,9 @@ struct ForwardShape : Config {
   static int first_column() { return first_block() * kBlockColumns; }
 
   // With batch invariance, tiles start at the same keys whichever queries are held.
-  static constexpr int kKeyAlignment = Config::kInvariant ? Config::kStreamed
-                                       : Config::kBoxed   ? kBoxRows
-                                                          : 1;
   static int first_key(const WorkTile& work) {
-    return work.begin < work.end ? work.begin & -kKeyAlignment : work.begin;
+    const bool aligns = Config::kInvariant && work.begin < work.end;
+    return aligns ? work.begin & -Config::kStreamed : work.begin;
   }
 
  private:

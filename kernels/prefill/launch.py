@@ -11,11 +11,9 @@ from stepgraph.kernels.attention.score import ScoreVariant
 from stepgraph.kernels.attention.softmax import flush_keys
 from stepgraph.kernels.common.operands import KERNELS
 from stepgraph.kernels.prefill import cpu
-from stepgraph.kernels.prefill.boxes import ForwardArguments, tensor_maps
 from stepgraph.kernels.prefill.plan import Limits
 from stepgraph.kernels.prefill.problem import PrefillCall, config_of
 from stepgraph.kernels.prefill.tiling import forward_tiling, held_queries
-from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT8, FLOAT8_E5M2, FLOAT16
 from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.jit.structs import read_struct
@@ -24,7 +22,6 @@ from stepgraph.runtime.launch import Cost, Launch
 
 Problem = read_struct(KERNELS / "prefill/problem.cuh", "Problem")
 _STORE_THREADS = 128
-_BOXED_FORMATS = BFLOAT16, FLOAT16, FLOAT8, FLOAT8_E5M2
 
 
 def forward_limits(geometry: Geometry, max_tokens: int, properties: Properties) -> Limits:
@@ -38,11 +35,10 @@ def _forward_template(
     tiling = forward_tiling(variant, properties)
     own = variant.score.config(invariant)
     own |= {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
-    waits = variant.latent or variant.kv_dtype in SCALED_BY_SLOT  # for each tile that it loads
-    own |= {"kBoxed": variant.boxed, "kPrefetch": waits and not variant.boxed}
+    own["kPrefetch"] = variant.latent or variant.kv_dtype in SCALED_BY_SLOT  # no tile loads ahead
     file, config = KERNELS / "prefill/forward.cu", config_of(variant, tiling) | own
     cpu_kernel = functools.partial(cpu.forward, variant, invariant)
-    return Template(file, "prefill", ForwardArguments, cpu_kernel, config, tiling.shared_bytes)
+    return Template(file, "prefill", Problem, cpu_kernel, config, tiling.shared_bytes)
 
 
 def forward_template(
@@ -50,16 +46,13 @@ def forward_template(
 ) -> Template:
     """An `invariant` one sums chunks too short to need flushing, and is the same for any limit."""
     flush = 0 if invariant else flush_keys(variant.dtype, max_length)
-    boxed = variant.boxed and properties.capability == 90 and variant.kv_dtype in _BOXED_FORMATS
-    return _forward_template(variant._replace(boxed=boxed), properties, flush, invariant)
+    return _forward_template(variant, properties, flush, invariant)
 
 
 @functools.cache
 def store_template(variant: Variant) -> Template:
     if variant != (
-        plain := variant._replace(
-            group=1, score=ScoreVariant(), tree=False, boxed=False, ranges=False
-        )
+        plain := variant._replace(group=1, score=ScoreVariant(), tree=False, ranges=False)
     ):
         return store_template(plain)
     cpu_kernel, config = functools.partial(cpu.store, variant), config_of(variant)
@@ -77,14 +70,12 @@ def attend_launch(
 ) -> Launch:
     """It needs `partials` if the plan has splits, and may start `early`."""
     device, own = call.layer.q.place, {} if partials is None else {"partials": partials}
-    if template.config["kBoxed"]:
-        own |= tensor_maps(call.layer.cache)
     attend = Launch(
         template,
         device,
         (device.properties.multiprocessors, 1),
         128 * (1 + int(template.config["kConsumers"])),
-        bind(ForwardArguments, **call.problem(), **own),
+        bind(Problem, **call.problem(), **own),
         cost=cost,
         programmatic=early,
     )

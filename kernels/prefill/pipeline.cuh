@@ -15,7 +15,7 @@ constexpr int kWarpgroup = 128;
 // The shuffle tells the compiler that a warp never diverges on this.
 inline int consumer_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) - 1; }
 
-// Orders ordinary writes to shared memory before wgmma and the TMA use it.
+// Orders ordinary writes to shared memory before wgmma's reads.
 inline void fence_for_wgmma() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -31,11 +31,6 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(count) : "memory");
   }
   void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
-  // The phase then also waits for this many bytes from the TMA.
-  void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
-                 : "memory");
-  }
   // Arrives once this thread's copies have landed.
   void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
@@ -57,13 +52,11 @@ struct Barrier {
 template <int kStages>
 struct Barriers {
   Barrier full[kStages], empty[kStages];
-  Barrier landed[kStages];  // of a stage that the producer must convert before it is full
 
   void init(int consumers, int arrivals = 2) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(arrivals * kWarpgroup);
       empty[stage].init(kWarpgroup * consumers);
-      landed[stage].init(kWarpgroup);
     }
   }
 };
@@ -92,11 +85,7 @@ class PipelineState {
   }
   void publish_stores() { release_to(barriers.full[stage]); }
 
-  Barrier& full() const { return barriers.full[stage]; }
-  Barrier& landed() const { return barriers.landed[stage]; }
-  void await_landed() const { landed().wait(parity); }
-
-  // Only a stage of cp.async copies needs the `kFence`.
+  // A stage of ordinary stores needs no `kFence`, since the producer has made it.
   template <bool kFence = true>
   int await_full() const {
     barriers.full[stage].wait(parity);
@@ -155,7 +144,7 @@ Shared& open_shared() {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   static_assert(sizeof(Shared) <= Config::kSharedBytes);
-  if (threadIdx.x == 0) shared.init_barriers(), fence_for_wgmma();
+  if (threadIdx.x == 0) shared.init_barriers();
   return shared;
 }
 

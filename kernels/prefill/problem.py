@@ -11,7 +11,6 @@ from stepgraph.kernels.attention.kv_cache import CHUNK_BYTES, SCALED_BY_SLOT, Kv
 from stepgraph.kernels.attention.mask import key_range, make_mask
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import MAX_INT, TensorView
-from stepgraph.kernels.prefill.boxes import fits_boxes
 from stepgraph.kernels.prefill.plan import PrefillState
 from stepgraph.kernels.prefill.tiling import Tiling
 from stepgraph.runtime.arrays.dtypes import DS_MLA, HostArray
@@ -42,8 +41,7 @@ class PrefillCall:
     def variant(self, *others: Strided | None, listed: bool = False) -> Variant:
         aligned = self.layer.layout(CHUNK_BYTES, *others) in (KvLayout.CONTIGUOUS, KvLayout.WORDS)
         layout = KvLayout.CONTIGUOUS if aligned else KvLayout.STRIDED  # none is for the classic one
-        boxed = aligned and not listed and fits_boxes(self.layer.cache, self.paged)
-        flags = {"listed": listed, "boxed": boxed, "ranges": self.state.limits.ranges}
+        flags = {"listed": listed, "ranges": self.state.limits.ranges}
         return self.layer.variant(self.state.geometry, layout, **flags)
 
     def cost(self, query_columns: int, product_columns: int) -> Cost:
@@ -105,7 +103,7 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
         "kStages": tiling.stages,
         "kHeldStages": tiling.held_stages,
         "kSharedBytes": tiling.shared_bytes,
-        "kProducerRegisters": (40 if copied else 56) + 16 * (variant.boxed or holds_scales),
+        "kProducerRegisters": (40 if copied else 56) + 16 * holds_scales,
     }
 
 

@@ -54,7 +54,7 @@ class TileCursor {
 
  private:
   void seek() {
-    bool valid = key < keys.end && (S::kKeyAlignment == 1 || key >= keys.begin);
+    bool valid = key < keys.end && (!S::kInvariant || key >= keys.begin);
     if (kRanged && with_gaps.count) valid &= with_gaps.any_sees(problem.plan.ranges, key);
     ahead =
         valid ? problem.plan.slot_of(row, key, S::kListed ? 1 : problem.page_size) : Slot{0, -1};
@@ -73,14 +73,6 @@ class TileCursor {
   const TileRanges with_gaps;  // none, unless a key may be in none of them
   int key;
   Slot ahead;
-};
-
-// For the TMA: what a tile of the work holds.
-struct Boxes {
-  bool
-      usable;  // a box can leave out only its last tokens, so not if the tile must leave out others
-  bool once;   // no other work reads it
-  int left;    // keys from the thread's own row to the work's end
 };
 
 // The producer's end of a ring of keys or values. 8-bit tiles are copied as they are, and widened
@@ -118,29 +110,10 @@ class TileRing {
   }
 
   template <class Tile>
-  void fetch(bool any, Tile* tiles, const char* row, const PagedView& cache, const TensorMap& map,
-             Boxes boxes) {
-    if (!any) return;
-    Tile& tile = tiles[fetched.await_empty()];
-    Barrier& landed = kWidens ? fetched.landed() : fetched.full();
-    if (boxes.usable) {
-      fetch_boxes<Stored>(tile, row, boxes.left, map, cache.token, boxes.once, landed);
-    } else {
-      if constexpr (kWidens) tile.template fetch_narrow<Stored, 1>(row);
-      if constexpr (!kWidens) tile.template load<Stored, true, 1>(row, 0, 0);
-      asm volatile("cp.async.wait_all;" ::: "memory");
-      fence_for_wgmma();
-      landed.arrive();
-    }
-    fetched.advance();
-  }
-
-  template <class Tile>
   void finish(bool any, Tile* tiles) {
     if constexpr (kWidens) {
       if (!any) return;
-      if constexpr (S::kBoxed) widened.await_landed();
-      if constexpr (!S::kBoxed) asm volatile("cp.async.wait_group %0;" ::"n"(kLag) : "memory");
+      asm volatile("cp.async.wait_group %0;" ::"n"(kLag) : "memory");
       tiles[widened.position()].template widen<Stored>(scales);
       widened.publish_stores();
     }
@@ -152,7 +125,7 @@ class TileRing {
 };
 
 template <class S, bool kRanged>
-void produce(const ForwardArguments& problem, ForwardShared<S>& shared) {
+void produce(const Problem& problem, ForwardShared<S>& shared) {
   // A tile that waits to be widened holds its stage, so a ring needs a stage more than the lag.
   constexpr int kLag = S::kCopied || S::kScaled || !S::kAligned || S::kLatent ? 0 : S::kStages - 1;
   constexpr int kClaimAhead = 3;  // tiles before the end of the work
@@ -176,30 +149,18 @@ void produce(const ForwardArguments& problem, ForwardShared<S>& shared) {
 
     // The values run a tile behind the keys, as the consumers take them.
     const auto has = [&](unsigned tile) { return tile < tiles; };
-    const auto fetch = [&](auto& ring, int tile, auto* stages, auto row, const PagedView& cache,
-                           const TensorMap& map) {
-      if constexpr (S::kBoxed) {
-        const int first = S::first_key(work) + tile * S::kStreamed;
-        const bool once = work.span.count * S::kGroup <= S::kHeld;
-        const Boxes boxes = {first >= work.span.begin && !(kRanged && work.gaps), once,
-                             work.end - first - S::KeyTile::own_row()};
-        ring.fetch(has(tile), stages, row, cache, map, boxes);
-      } else {
-        ring.fetch(has(tile), stages, row, cache);
-      }
-    };
     Either<S::kScaled, ScaledRow, const char*> key_row = {}, value_row = {};
 #pragma unroll 1
     for (int tile = 0; tile <= tiles + (kLag > 0); ++tile) {
       const auto behind = value_row;
       if (tile == max(tiles - kClaimAhead, 0)) scheduler.claim();
       if (has(tile)) cursor.advance(key_row, value_row);
-      fetch(keys, tile, shared.keys, key_row, problem.k_pages, problem.key_map);
+      keys.fetch(has(tile), shared.keys, key_row, problem.k_pages);
       if constexpr (S::kPrefetch) cursor.prefetch();
       if constexpr (kLag != 1) keys.finish(has(tile - kLag / 2), shared.keys);
       if constexpr (!S::kLatent) {
         if constexpr (kLag == 1) values.finish(has(tile - 2), shared.values);
-        fetch(values, tile - 1, shared.values, behind, problem.v_pages, problem.value_map);
+        values.fetch(has(tile - 1), shared.values, behind, problem.v_pages);
         if constexpr (kLag != 1) values.finish(has(tile - 1 - kLag / 2), shared.values);
         if constexpr (kLag == 1) keys.finish(has(tile), shared.keys);
       }

@@ -152,7 +152,7 @@ class TileScheduler {
     if (shared) work.span = {split.first_member, split.tokens, split.end, split.begin, 0, 0};
     hold_queries(work, within % tiles);
     if (work.shared) work.begin = 0, work.end = split.end;
-    int begin = max(work.begin, split.begin) & -Config::kKeyAlignment;
+    int begin = max(work.begin, split.begin);
     int keys = round_up(ceil_div(max(work.end - begin, 0), split.parts), Config::kStreamed);
     if constexpr (Config::kInvariant) begin = split.begin & -kChunkKeys, keys = kChunkKeys;
     begin += part * keys;

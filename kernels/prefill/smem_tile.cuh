@@ -36,8 +36,9 @@ struct alignas(1024) SmemTile {
 
   // For the whole producer. A null row becomes zeros, so unused memory never meets an MMA.
   // The strides are a PagedView struct's, and are not used if the rows are `kAligned`.
-  template <class Stored, bool kAligned, int kTogether = kAligned ? 8 : 1>
+  template <class Stored, bool kAligned>
   void load(const char* own, long long chunk_stride, long long element_stride) {
+    constexpr int kTogether = kAligned ? 8 : 1;
     static_assert(!kAligned || kSame<Stored, T>, "see fetch_narrow");
     const unsigned lane = threadIdx.x % 8;
     uint4* const first = const_cast<uint4*>(&at(threadIdx.x / 8, lane));
@@ -65,21 +66,19 @@ struct alignas(1024) SmemTile {
     load<Stored, kAligned>(own, cache.chunk, cache.element);
   }
 
-  // 128 bytes of an 8-bit row land in the last of the two blocks that they will fill.
-  static constexpr int narrow_block(int pass) { return 2 * pass + (2 * pass + 1 < kBlocks); }
-
-  // For the whole producer: starts copying aligned 8-bit rows. A record's tail is already in T.
-  template <class Stored, int kTogether = 8>
+  // For the whole producer: starts copying aligned 8-bit rows. Each 16 bytes land in one of the two
+  // chunks that they will fill, where the same thread then widens them. A record's tail is in T.
+  template <class Stored>
   void fetch_narrow(const char* own) {
     constexpr int kPairs = kNarrowPairs<Stored>;
     const unsigned lane = threadIdx.x % 8;
-#pragma unroll kTogether
+#pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
       const char* source = from_owner(own, i);
 #pragma unroll
       for (int pass = 0; pass < ceil_div(kPairs, 8); ++pass) {
         const unsigned pair = 8 * pass + lane;
-        if (pair < kPairs) copy_or_zero(narrow(i, pass), source + 16 * pair, source);
+        if (pair < kPairs) copy_or_zero(narrow(i, pass, 0), source + 16 * pair, source);
       }
       if constexpr (kPairs < kSteps) {
         static_assert(kChunks == 2 * kPairs + 8);
@@ -99,18 +98,16 @@ struct alignas(1024) SmemTile {
     for (int pass = 0; pass < ceil_div(kPairs, 8); ++pass) {
       const unsigned pair = 8 * pass + threadIdx.x % 8;
 #pragma unroll 1
-      for (int first = 0; first < kRows / 16; first += kTogether) {
+      for (int first = 0; first < kRows / 16 && pair < kPairs; first += kTogether) {
         uint4 raw[kTogether];
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) raw[i] = narrow(first + i, pass);
-        __syncwarp();  // a row's eight threads write over each other's bytes
+        for (int i = 0; i < kTogether; ++i) raw[i] = narrow(first + i, pass, 0);
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           const uint2 low = {raw[i].x, raw[i].y}, high = {raw[i].z, raw[i].w};
           const float scale = own.from_lane(pass, first + i, 8);
-          if (pair >= kPairs) continue;
-          wide(first + i, pass, 0) = widened<Stored>(odd ? high : low, scale);
-          wide(first + i, pass, 1) = widened<Stored>(odd ? low : high, scale);
+          narrow(first + i, pass, 0) = widened<Stored>(odd ? high : low, scale);
+          narrow(first + i, pass, 1) = widened<Stored>(odd ? low : high, scale);
         }
       }
     }
@@ -146,15 +143,9 @@ struct alignas(1024) SmemTile {
   static constexpr int kNarrowPairs =
       KvFormat<Stored>::kNarrowDim < kDim ? KvFormat<Stored>::kNarrowDim / 16 : kSteps;
 
-  // The thread's 16 bytes of its i-th row, as they land.
-  uint4& narrow(int i, int pass) {
-    return const_cast<uint4*>(
-        &at(threadIdx.x / 8, threadIdx.x % 8))[(narrow_block(pass) * kRows + 16 * i) * 8];
-  }
-
-  // One of the pair of chunks that they fill. Half of a row's threads take the odd chunk
+  // One of a pair of chunks in the thread's i-th row. Half of a row's threads take the odd chunk
   // first, so that the eight use different banks.
-  uint4& wide(int i, int pass, unsigned which) {
+  uint4& narrow(int i, int pass, unsigned which) {
     const unsigned chunk = threadIdx.x % 8 * 2 + (threadIdx.x / 4 + which) % 2;
     return const_cast<uint4*>(&at(threadIdx.x / 8, chunk))[(2 * pass * kRows + 16 * i) * 8];
   }
