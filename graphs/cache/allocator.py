@@ -123,24 +123,20 @@ class Allocator:
         self._lengthen(entries, before, after, growing, tables, taken, [*lost.values()])
         return slots, kept
 
-    def grow_by_pages(
-        self,
-        entries: Sequence[Entry],
-        before: Iterable[int],
-        after: Sequence[int],
-        rows: Sequence[int],
+    def grow_by_one(
+        self, entries: Sequence[Entry], before: Iterable[int], growing: Sequence[Entry]
     ) -> "array[int]":
-        """A quicker `grow`, if each of `rows` goes from a full page into the one returned."""
-        growing, taken = [entries[row] for row in rows], self.next_free(len(rows))
+        """A quicker `grow` by a token. Those `growing` go from a full page into one returned."""
+        taken = self.next_free(len(growing))
         tables = [entry.pages + taken[i : i + 1] for i, entry in enumerate(growing)]
-        self._lengthen(entries, before, after, growing, tables, taken, ())
+        self._lengthen(entries, before, None, growing, tables, taken, ())
         return taken
 
     def _lengthen(
         self,
         entries: Sequence[Entry],
         before: Iterable[int],
-        after: Sequence[int],
+        after: Sequence[int] | None,
         growing: Sequence[Entry],
         tables: Sequence["array[int]"],
         taken: Sequence[int],
@@ -151,8 +147,12 @@ class Allocator:
             for entry, pages in zip(growing, tables, strict=True):
                 entry.pages = pages
             self._move(taken, (), lost)
-            for entry, length in zip(entries, after, strict=True):
-                entry.length = length
+            if after is None:
+                for entry in entries:
+                    entry.length += 1
+            else:
+                for entry, length in zip(entries, after, strict=True):
+                    entry.length = length
         except BaseException:
             for entry, pages in zip(growing, old, strict=True):
                 entry.pages = pages

@@ -67,12 +67,14 @@ class Batch:
         rows = (after > self._room).nonzero()[0].tolist()
         self._intact = False
         allocator.touched.recent().extend(self._ids)
-        growth = self._entries, before, after.tolist(), rows
+        entries = self._entries
         if counts is self._live and not self._shared_tails:
             copies = NO_SLOTS, NO_SLOTS
-            self._write_pages(rows, allocator.grow_by_pages(*growth))
+            lengths = (length for length, live in zip(before, counts, strict=True) if live)
+            growing = [entries[row] for row in rows]
+            self._write_pages(rows, allocator.grow_by_one(self._live_entries, lengths, growing))
         else:
-            copies, kept = allocator.grow(*growth)
+            copies, kept = allocator.grow(entries, before, after.tolist(), rows)
             self._write_tails(rows, kept)
             self._shared_tails.difference_update(rows)
         self._lengths = after
@@ -112,6 +114,7 @@ class Batch:
         """Forgets all but the sequences, as after a change that was interrupted."""
         rows = self.max_batch
         self._entries: list[Entry] = [EMPTY_ROW] * rows
+        self._live_entries: list[Entry] = []
         self._ids = [0] * rows  # of the entries, as the allocator's journal names them
         self._lengths, self._room, self._live = np.zeros((3, rows), INT64)
         self._stale = set(range(len(self._sequences)))
@@ -141,6 +144,7 @@ class Batch:
             self._intact = False
             for row, entry in found.items():
                 self._write_row(row, entry)
+            self._live_entries = [entry for entry in self._entries if entry is not EMPTY_ROW]
             stale.clear()
         self._seen, self._intact = allocator.touched.mark(), True
 

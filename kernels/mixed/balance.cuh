@@ -61,17 +61,19 @@ struct Work {
   int free_slots;
 };
 
+// For a whole warp.
 inline Choice estimate(const Costs& costs, const Work& work, int workers, bool side_by_side,
                        int waves) {
   const int taken = side_by_side ? int(ceilf(workers * costs.worker_sms)) : 0;
   Choice choice = {workers, max(costs.sms - taken, 1), 0x1p40f};
   const float heads = costs.kv_heads * work.scale;
   float tile_keys = 0, read_keys = 0;
-  for (int i = 0; i < work.count; ++i) {
+  for (int i = threadIdx.x % 32; i < work.count; i += 32) {  // the same for every choice
     const TiledRow& row = work.rows[i];
     tile_keys += 0.5f * (row.fewest_keys + row.most_keys) * row.tiles * heads;
     read_keys += row.keys * work.scale;
   }
+  tile_keys = sum_lanes<32>(tile_keys), read_keys = sum_lanes<32>(read_keys);
   if (waves) choice.part_keys = fmaxf(tile_keys / (waves * choice.blocks), kMinPartKeys);
 
   float items = 0, slots = 0, shortest = 0x1p40f, longest = 0;
