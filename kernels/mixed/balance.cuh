@@ -2,6 +2,7 @@
 // parts the keys of the other work are split. Each thread of a block estimates one choice.
 #pragma once
 
+#include "../common/numeric.cuh"
 #include "../prefill/plan.cuh"
 
 namespace stepgraph::mixed {
