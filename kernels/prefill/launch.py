@@ -35,7 +35,7 @@ def _forward_template(
     tiling = forward_tiling(variant, properties)
     own = variant.score.config(invariant)
     own |= {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
-    own["kPrefetch"] = variant.latent or variant.kv_dtype in SCALED_BY_SLOT  # no tile loads ahead
+    own["kPrefetch"] = variant.kv_dtype in SCALED_BY_SLOT  # no tile loads ahead
     file, config = KERNELS / "prefill/forward.cu", config_of(variant, tiling) | own
     cpu_kernel = functools.partial(cpu.forward, variant, invariant)
     return Template(file, "prefill", Problem, cpu_kernel, config, tiling.shared_bytes)

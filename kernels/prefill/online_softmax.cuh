@@ -18,6 +18,8 @@ template <class S, int kHalf>
 struct OnlineSoftmax {
   using Scores = float[S::kScores];
   using Sums = float[S::kSums];
+  // Conditional rescaling: bfloat16 has the range for weights of up to 2^4, so the maximum may lag.
+  static constexpr float kSlack = kSame<typename S::Operand, Bfloat16> && !S::kInvariant ? 4 : 0;
 
   const Problem& problem;
   const WorkTile& work;
@@ -137,7 +139,7 @@ struct OnlineSoftmax {
     float highest = minus_infinity();
     each(scores, [&](float score, int) { highest = fmaxf(highest, score); });
     highest = shifted_max<typename S::Operand>(__fmul_rn(max_lanes<4>(highest), factor));
-    raise_max(fmaxf(highest, max));
+    raise_max(highest > max + kSlack ? highest : max);
   }
 
   void raise_max(float higher) {
@@ -293,6 +295,7 @@ struct Accumulator {
   }
 
   __forceinline__ void rescale() {
+    if (upper.kSlack && __all_sync(kAllLanes, upper.rescale == 1 && lower.rescale == 1)) return;
     both([&](auto& half) { half.scale(sums, half.rescale); });
   }
 
