@@ -134,7 +134,7 @@ class Case:
         runs = tuple((min(rows, 2), max(tokens // 256, 24)) for rows, tokens in self.runs)
         queries = self.queries and tuple(min(new, 20) for new in self.queries)
         shared = self.shared and ((2, self.page_size),)
-        window, top = self.window and min(self.window, 8), self.top and 16
+        window, top = self.window and min(self.window, 8), self.top and 64
         return replace(self, runs=runs, queries=queries, shared=shared, window=window, top=top)
 
 

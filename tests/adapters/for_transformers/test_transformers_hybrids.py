@@ -54,6 +54,8 @@ def stepwise(model, cache, ids):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_recording_serves_padded_batches_and_beams(device, family):
     model = hybrid(family, device)
+    # On a GPU, some releases' `generate` would switch to this, but not for beams.
+    model.config._experts_implementation = "batched_mm"
     attending, cache, graphs = ours(model), PagedCache(model.config, 4, 32), []
     options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
     with cache.replaying(attending):

@@ -50,7 +50,7 @@ def test_ours_and_the_peers_that_need_no_compiling_agree_with_the_reference(devi
     (result,) = serve.run_cases([STEPS[name].shrunk()], place, peers, 300)
     served = [peer.name for peer in peers if peer.serves(result.case)]
     assert list(result.cells) == ["floor", *serve.columns_of(result.case), *served]
-    assert [cell.failure for cell in result.cells.values() if cell.failure] == []
+    assert {column: cell.failure for column, cell in result.cells.items() if cell.failure} == {}
 
 
 def test_a_prompt_is_shuffled_in_among_the_decodes():

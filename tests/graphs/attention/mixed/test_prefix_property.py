@@ -28,6 +28,7 @@ def forks(rng, rows, begin, unit):
 def random_problem(seed, device, variant, trees):
     rng = np.random.default_rng(seed)
     count, unit = (int(rng.integers(70, 90)), 1200) if device == "cuda" else (8, 80)
+    unit *= 3 if variant.kv_heads * variant.head_dim < 128 else 1  # or sharing would not pay
     rows, stores = rng.permutation(count), bool(rng.integers(2))
     apart = count // 8
     common = [*forks(rng, rows[2 * apart :], 2 * unit, unit), *forks(rng, rows[:apart], 0, unit)]
