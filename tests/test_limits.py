@@ -70,6 +70,7 @@ def test_the_table():
     ("flag", "most"),
     [("--query-heads", 4096), ("--head-dim", 576), ("--query-tokens", 16), ("--page-size", 2**29)],
 )
+@pytest.mark.slow
 def test_the_shape_flags(words, flag, most):
     assert f"to {most:,}, got {most + 8}" in refusal(*words, flag, most + 8)
 
@@ -86,6 +87,7 @@ def test_the_shape_flags(words, flag, most):
         (("profile", "--layers", 4097), "4096"),
     ],
 )
+@pytest.mark.slow
 def test_the_size_flags(words, message):
     assert message in refusal(*words, *SMALL)
 
@@ -147,6 +149,7 @@ def test_a_models_sizes(name, most):
         read_architecture(LLAMA | {name: most + 8})
 
 
+@pytest.mark.slow
 def test_a_models_length_and_batch(folder):
     model = sg.Model.load(folder, device="cpu", max_length=2**24, cache_tokens=16)
     assert len(model.submit([5, 6], max_tokens=2, stop_tokens=[]).wait().tokens) == 2
@@ -182,6 +185,7 @@ def test_a_prompt(folder):
         model.submit([5], temperature=10**400)
 
 
+@pytest.mark.slow
 def test_standard_input(folder, monkeypatch):
     def generate(text, *prompts):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text), "utf-8"))

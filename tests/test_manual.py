@@ -74,6 +74,7 @@ def one_rank(torch, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize(("code", "page", "device"), EXAMPLES)
+@pytest.mark.slow
 def test_an_example_prints_what_it_says(code, page, device, request, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if device == "cpu":

@@ -90,6 +90,7 @@ def test_importing_touches_no_gpu_and_loads_no_large_library(device):
 
 
 @pytest.mark.parametrize("folder", [*LAYERS, "stepgraph/engine", "stepgraph/adapters"])
+@pytest.mark.slow
 def test_imports_go_one_way(folder):
     sources = {path: path.read_text() for path in files_of(folder) if path.suffix == ".py"}
     assert sources
@@ -131,6 +132,7 @@ def import_cycle(sources, exempt=()):
     return []
 
 
+@pytest.mark.slow
 def test_there_is_no_import_cycle():
     sources = {}
     for path in (path for folder in FOLDERS for path in files_of(folder) if path.suffix == ".py"):

@@ -148,6 +148,7 @@ def stored(part):
 
 
 @pytest.mark.parametrize("part", [*MODULES, COMMAND])
+@pytest.mark.slow
 def test_the_interface_is_the_stored_one(part):
     assert describe_if_installed(part) == stored(part)
 
@@ -217,6 +218,7 @@ def test_the_released_list_is_untouched():
 
 
 @pytest.mark.parametrize("part", sections(RELEASED))
+@pytest.mark.slow
 def test_all_that_was_released_still_holds(part):
     assert breaks(part, sections(RELEASED)[part], describe_if_installed(part)) == []
 

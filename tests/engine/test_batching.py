@@ -71,6 +71,7 @@ def test_a_prompt_does_not_pause_the_other_rows(load, chunks, monkeypatch):
     assert chunks == [[1, 31], [1, 31], [1, 18]]
 
 
+@pytest.mark.slow
 def test_samples_of_a_prompt_compute_and_hold_it_once(load, chunks):
     prompt, model = text(70), load(cache_tokens=160)
     expected = [submit(load(), prompt, 5, seed).wait().tokens for seed in range(3)]
@@ -80,6 +81,7 @@ def test_samples_of_a_prompt_compute_and_hold_it_once(load, chunks):
     assert chunks == [[70], [1, 6, 6]]
 
 
+@pytest.mark.slow
 def test_the_prefix_cache_keeps_prompts_and_replies_but_no_other_tokens(load, chunks):
     model, prompt = load(), text(40)
     turn = [*prompt, *submit(model, prompt, 12).wait().tokens, 7, 8]
@@ -100,6 +102,7 @@ def test_new_weights_empty_the_prefix_cache(load, chunks):
     assert chunks == [[40], [40]]
 
 
+@pytest.mark.slow
 def test_the_youngest_is_preempted_and_goes_on_as_it_would_have(load):
     options = {"frequency_penalty": 1, "logprobs": True}
     asks = [(text(10, n), 40, n) for n in range(3)]

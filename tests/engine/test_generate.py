@@ -26,6 +26,7 @@ def is_idle(model):
     return not model.step() and has_every_page(model)
 
 
+@pytest.mark.slow
 def test_request_i_is_that_of_submit_with_the_seed_plus_i(model, capsys):
     found = model.generate(iter(PROMPTS), n=2, seed=7, **OPTIONS | {"stop_tokens": iter([2])})
     expected = [model.submit(PROMPTS[i // 2], seed=7 + i, **OPTIONS).wait() for i in range(8)]

@@ -216,6 +216,7 @@ def test_a_download_takes_the_shards_of_the_index_from_one_revision(shard, tmp_p
     assert not unwanted & {each.name for each in snapshot.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_revision_is_that_of_the_settings_and_the_weights(tmp_path, monkeypatch):
     commits = {"main": "a" * 40, "v1": "b" * 40}
     for seed, commit in enumerate(commits.values()):
@@ -250,6 +251,7 @@ def test_damaged_and_missing_weights(folder):
         reply(folder)
 
 
+@pytest.mark.slow
 def test_tensors_of_other_types_and_names(folder):
     files = pytest.importorskip("safetensors.numpy")
     expected, tensors = reply(folder).tokens, files.load_file(folder / "model.safetensors")

@@ -51,6 +51,7 @@ def test_bfloat16_is_as_close_to_float32_as_theirs_is(device, family, tmp_path, 
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_float32_from_shards_gives_their_logits(device, family, tmp_path, monkeypatch):
     folder = save_random(family, tmp_path, shards=3)
     sequences, ours = run(folder, device, "float32", 8, monkeypatch)

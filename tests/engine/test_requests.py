@@ -38,6 +38,7 @@ def alone(model):
     return [submit(model, n).wait().tokens for n in range(len(PROMPTS))]
 
 
+@pytest.mark.slow
 def test_requests_join_and_leave_one_recording(load):
     model = load()
     expected, graph = alone(model), model.graph
@@ -54,6 +55,7 @@ def test_requests_join_and_leave_one_recording(load):
     assert has_every_page(model)
 
 
+@pytest.mark.slow
 def test_a_request_waits_for_pages_and_keeps_its_turn(load):
     expected, model = alone(load()), load(cache_tokens=48)
     first, large, small = (submit(model, n) for n in (1, 2, 0))  # of 2, 3 and 1 pages
@@ -67,6 +69,7 @@ def test_a_request_waits_for_pages_and_keeps_its_turn(load):
 
 
 @pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.slow
 def test_a_row_that_ends_stops_the_run_only_for_one_that_waits(load, queued):
     model = load(max_batch=2)
     whole = submit(model, 1).wait().tokens
@@ -121,6 +124,7 @@ def test_a_request_that_nothing_refers_to_gives_up_its_row(load):
     assert has_every_page(model)
 
 
+@pytest.mark.slow
 def test_its_tokens_alone_keep_a_request(load):
     model = load()
     expected = alone(model)
@@ -167,6 +171,7 @@ def test_an_interrupted_step_is_done_again(load, monkeypatch):
     assert request.wait().tokens == expected
 
 
+@pytest.mark.slow
 def test_threads_share_a_model(load):
     model, found = load(), {}
     expected = alone(model)

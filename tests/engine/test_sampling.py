@@ -115,6 +115,7 @@ def test_frequencies_pass_a_chi_squared_test(device, sampling):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_exactly_these_tokens_are_drawn(device, sampling, kept):
     logits = np.full(40003, -np.inf, np.float32)
     logits[[7, 40000, 3, 40002, 100, 200]] = 0, 0, -0.25, -0.5, -90, np.nan

@@ -231,6 +231,7 @@ def test_a_template_that_reads_parts_in_one_role_only(folder):
         {"role": "tool", "content": {"a": 1}},
     ],
 )
+@pytest.mark.slow
 def test_content_that_is_not_text_is_refused(folder, message):
     with pytest.raises(ValueError, match=f"content of a '{message['role']}' message .* text"):
         rendered(folder, EACH % "{{ m.content | trim }}", [message])

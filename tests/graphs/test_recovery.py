@@ -213,6 +213,7 @@ def test_the_table_of_an_interrupted_update_is_kept_until_it_is_read(torch, monk
     layer.verify()
 
 
+@pytest.mark.slow
 def test_an_interrupted_step_can_be_done_again(device):
     layer = Problem([40, 3], NARROW, new_tokens=True).on(device)
     expected, _ = layer.solve()

@@ -180,6 +180,7 @@ def nested(x):
         ("scale", lambda x: float("nan")),
     ],
 )
+@pytest.mark.slow
 def test_a_good_call_does_not_excuse_a_bad_one(device, name, damage):
     calls = Calls(device)
     calls.arguments["scale"] = 1
@@ -210,6 +211,7 @@ def test_a_result_may_not_come_to_overlap_an_input(device):
         calls.attention(**calls.arguments | {"q": rows[:3], "out": rows[1:]})
 
 
+@pytest.mark.slow
 def test_no_tensor_is_kept_and_a_closed_object_refuses(device):
     calls = Calls(device)
     storage = weakref.ref(calls.arguments["q"].untyped_storage())

@@ -73,6 +73,7 @@ def test_a_forked_child_is_told_why_it_has_no_gpu_and_its_parent_goes_on():
     runner.solve()
 
 
+@pytest.mark.slow
 def test_threads_attend_at_once_by_every_path(device):
     runners = [
         Runner(path, problem_for(path, [5 + seed, 300], seed=seed), device)

@@ -46,6 +46,7 @@ def test_a_published_result_is_saved_again_with_every_key_and_value(path, tmp_pa
 
 
 @pytest.mark.parametrize("path", [BENCH, *RESULTS], ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_no_goal_of_ours_is_printed(path):
     assert not GOAL.search(output("bench", "show", path, "--compare", path))
 
@@ -95,6 +96,7 @@ def test_one_format_is_not_taken_for_the_other():
 
 
 @each_sample
+@pytest.mark.slow
 def test_any_value_of_the_wrong_kind_is_named_or_harmless(sample, tmp_path):
     load, show = (load_report, render) if sample == BENCH else (sg.Profile.load, str)
     content, path, refused = json.loads(sample.read_text()), tmp_path / "x.json", set()

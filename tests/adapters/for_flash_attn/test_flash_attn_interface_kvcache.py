@@ -85,6 +85,7 @@ CHOSEN, PADDED = {"cache_batch_idx": [3, 0, 2]}, {"cache_leftpad": [0, 16, 7]}
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("queries", [(3, 1, 20), (4, 0, 2), (1, 1, 1)], ids=str)
 @pytest.mark.parametrize("by_row", [{}, CHOSEN, PADDED, CHOSEN | PADDED], ids=" ".join)
+@pytest.mark.slow
 def test_ragged_queries_and_new_tokens(device, paged, queries, by_row):
     step = Step(device, queries, paged=paged, **by_row)
     step.verify(step.call(causal=True))

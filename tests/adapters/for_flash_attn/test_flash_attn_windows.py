@@ -52,6 +52,7 @@ def test_with_alibi(device):
 
 @WINDOWS
 @pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.slow
 def test_ragged_and_its_gradients(device, window, paged):
     queries, keys = [3, 0, 20, 1, 12], [40, 9, 20, 17, 5]
     q, k, v = (x.clone().requires_grad_() for x in qkv(device, [36], [91]))

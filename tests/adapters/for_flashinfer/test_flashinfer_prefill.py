@@ -296,6 +296,7 @@ def test_rows_of_very_different_lengths(device):
         verify(ours.forward_return_lse(q, cache, causal=True), q, pages, rows)
 
 
+@pytest.mark.slow
 def test_a_plans_memory_is_in_step_with_its_keys():
     """One block table for these rows would have 64 million entries."""
     lengths, ours = integers("cpu", [32_000] + [2] * 2_000), flashinfer.BatchAttention("NHD", "cpu")

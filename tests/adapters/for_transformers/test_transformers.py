@@ -121,6 +121,7 @@ def test_a_second_turn_leaves_padding_inside_the_rows(kind):
 
 @pytest.mark.parametrize("more", [0, 4])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_mask_may_hide_the_stored_end_of_a_row_but_nothing_else(more):
     """A row that ends early is filled with pad tokens, which the next turn's mask leaves out."""
     model, inputs = small_model("llama"), prompts(padding=[0, 3], tokens=22 + more)
@@ -143,6 +144,7 @@ def test_a_mask_may_hide_the_stored_end_of_a_row_but_nothing_else(more):
 @pytest.mark.parametrize("kind", ["paged", "replayed"])
 @pytest.mark.parametrize("whole", [0, 5])
 @torch.no_grad()
+@pytest.mark.slow
 def test_an_interrupted_pass_is_not_taken_for_stored_tokens(kind, whole):
     model, ids = ours(small_model("llama")), torch.randint(2, 96, (1, 9))
     with cached(model, kind) as keywords:

@@ -189,6 +189,7 @@ BAD_BACKWARD_CALLS = [
     *numbered("backward", ROWS, PLAIN, BAD_BACKWARD_CALLS),
     extra=["name", "change"],
 )
+@pytest.mark.slow
 def test_a_bad_argument_of_a_call_changes_nothing(device, path, build, name, change):
     problem = build(new_tokens=path in FORWARD)
     runner = Runner(path, problem, device, max_length=int(problem.lengths.max()))

@@ -148,6 +148,7 @@ def test_offsets_past_32_bits_in_every_array(device, path, tmp_path):
 
 @on_paths(*KERNELS, "dense-backward")
 @pytest.mark.parametrize("last", [False, True], ids=["outer axes", "all axes"])
+@pytest.mark.slow
 def test_negative_strides(device, path, last):
     def reverse(array):
         index = (slice(None, None, -1),) * (array.ndim - (array.ndim > 2 and not last))

@@ -18,6 +18,7 @@ OTHERS = all_but("decode-object", "prefill")  # those two have larger cases
     case("prefill", [(3, 1024)]),
     *cases_for(OTHERS, [1024], queries=2),
 )
+@pytest.mark.slow
 def test_lse_is_a_natural_logarithm(device, path, build):
     problem = build()
     problem.q[:] = 0

@@ -64,6 +64,7 @@ def test_a_replay_equals_an_eager_call_bit_for_bit(device, path, build):
     *cases_for(all_but("decode-replay"), [37, 0, 0, 0], STANDARD, {}),
     extra=["limits"],
 )
+@pytest.mark.slow
 def test_padding_rows_keep_nothing(device, path, build, limits):
     problem, scratch = build(), {}
     if path in DECODE:

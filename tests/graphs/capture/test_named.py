@@ -173,6 +173,7 @@ def test_optional_scopes_nest_and_keep_values_given_while_off(device):
         graph.replay({"outer": 0})
 
 
+@pytest.mark.slow
 def test_attention_switched_off_between_two_layers(device):
     first, middle, last = (Problem([2000, 7], new_tokens=True, seed=seed) for seed in range(3))
     layers = [problem.on(device) for problem in (first, middle, last)]

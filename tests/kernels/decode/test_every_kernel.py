@@ -36,6 +36,7 @@ SMALL = Variant(8, 2)
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_split_and_merge(device, variant, layout, split):
     layer = Problem(LENGTHS, variant, new_tokens=True).on(device, layout, **split)
     layer.update()

@@ -120,6 +120,7 @@ def test_a_wrong_result_exits_with_1(monkeypatch):
     [(sg.CudaError("the GPU is gone"), 2), (KeyboardInterrupt, 130)],
     ids=["error", "ctrl-c"],
 )
+@pytest.mark.slow
 def test_a_run_that_is_cut_off_keeps_its_results(tmp_path, monkeypatch, error, status):
     measure = decode._measure_case
 

@@ -44,6 +44,7 @@ def test_a_run_is_checked_saved_and_shown_again(device, tmp_path):
 @pytest.mark.parametrize(
     "name", ["mix-fp8", "prompt-d256", "draft4-g8", "prefix-16x8", "mla16-draft4", "sparse64-b8"]
 )
+@pytest.mark.slow
 def test_ours_and_the_peers_that_need_no_compiling_agree_with_the_reference(device, name):
     place = get_device(device)
     peers = [peer for peer in find_peers([], place, SERVING_PEERS) if not peer.variant]

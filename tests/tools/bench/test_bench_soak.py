@@ -30,6 +30,7 @@ def test_rows_join_fork_and_leave_and_memory_is_reported(device, tmp_path):
     [(sg, "copy_slots"), (sg, "append"), (sg.Graph, "replay"), (sg.DecodeAttention, "update")],
     ids=["copy_slots", "append", "replay", "update"],
 )
+@pytest.mark.slow
 def test_one_lost_call_is_noticed(device, monkeypatch, owner, name):
     real, calls = getattr(owner, name), itertools.count()
     monkeypatch.setattr(owner, name, lambda *given: None if next(calls) == 5 else real(*given))

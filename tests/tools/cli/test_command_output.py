@@ -60,6 +60,7 @@ def test_results_that_cannot_be_saved_are_printed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("flag", ["--json", "--plot"])
+@pytest.mark.slow
 def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path, flag):
     (tmp_path / "loop.svg").symlink_to("loop.svg")
     (tmp_path / "folder.svg").mkdir()

@@ -176,6 +176,7 @@ def test_a_tokenizer_that_fails_only_in_use():
         ("{{ messages }}".encode("utf-16"), "chat_template.jinja: not utf-8 text"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_chat_template(content, message):
     Path("chat_template.jinja").write_bytes(content)
     assert message in refused("tokenizer_config.json")

@@ -149,6 +149,7 @@ def test_clear_leaves_other_files_alone(folder):
     assert {path.name for path in folder.iterdir()} == {"mine.kernel", "mine.partial"}
 
 
+@pytest.mark.slow
 def test_fill_compiles_once_for_each_architecture(folder, compiled):
     output("cache", "fill", "--arch", "sm_80", "--arch", "sm_90")
     assert {path.stem.split("-")[1] for path in cache.entries()} == {"sm_80", "sm_90a"}

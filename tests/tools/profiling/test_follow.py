@@ -151,6 +151,7 @@ def test_decode_with_many_queries_for_a_kv_head(device):
     assert sizes(follower.result) == [(3, 3, 19, 48), (1, 3, 9, 48)]
 
 
+@pytest.mark.slow
 def test_eager_calls_from_the_launch_cache_keep_few_tensors(device, torch):
     decoder, queries = Decoder(device), []
     pages = torch.zeros(decoder.pages.shape, dtype=torch.bfloat16, device=device)

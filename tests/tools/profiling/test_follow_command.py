@@ -104,6 +104,7 @@ def test_a_loop_profile_of_version_1_opens_and_is_saved_again(profile):
     assert sg.LoopProfile.load("p.json") == profile
 
 
+@pytest.mark.slow
 def test_any_damaged_value_is_named_or_harmless():
     content, refused = json.loads((STORED / "loop-profile-v1.json").read_text()), set()
     for owner, key in list(places(content)):

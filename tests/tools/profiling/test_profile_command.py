@@ -121,6 +121,7 @@ def test_a_script_is_stopped_at_the_replay_asked_for(tmp_path):
     ],
     ids=["records", "exits", "moves", "redirects", "cleanup fails", "catches all", "thread"],
 )
+@pytest.mark.slow
 def test_the_profile_does_not_depend_on_how_a_script_ends(tmp_path, monkeypatch, ending):
     monkeypatch.chdir(tmp_path)
     Path("elsewhere").mkdir()
@@ -178,6 +179,7 @@ def test_files_are_written_though_the_table_cannot_be(tmp_path):
         (FAILS_LATER.format("IndexError('full')"), "line 7: IndexError: full"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_script_is_named(tmp_path, text, message):
     (tmp_path / "script.py").write_text(text)
     error = refusal("profile", "--at-replay", 2, tmp_path / "script.py")

@@ -42,6 +42,7 @@ def test_pages_need_not_be_the_outermost_axis(device):
     layer.verify()
 
 
+@pytest.mark.slow
 def test_one_object_serves_caches_of_different_layouts(device):
     attention = sg.DecodeAttention(**Problem().constructor(device))
     for layout in ("token_major", "classic", "unaligned", "token_major"):
@@ -99,6 +100,7 @@ def test_numpy_arrays(variant, layout):
     [(STANDARD, "head_major"), (HALF, "token_major"), (QUANTISED, "joint")],
     ids=str,
 )
+@pytest.mark.slow
 def test_pytorch_tensors(device, variant, layout):
     solve_with_arrays_of("torch", device, variant, layout)
 

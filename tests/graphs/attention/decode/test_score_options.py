@@ -65,6 +65,7 @@ def test_the_cap_comes_before_alibi_and_spares_the_sink(device):
     Problem(window=300, scale=0.4, new_tokens=True, **options).on(device).solve()
 
 
+@pytest.mark.slow
 def test_options_belong_to_the_call_and_not_to_the_object(device):
     plain = Problem().on(device)
     expected, _ = plain.solve()

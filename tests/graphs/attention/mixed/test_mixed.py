@@ -24,6 +24,7 @@ SERVING = ((1, 2100), (40, 3000), (1, 17), (4, 1500), (70, 70), (1, 0), (0, 20),
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.sanitize])]
 )
 @pytest.mark.parametrize("variant", [PLAIN, PLAIN_FP8], ids=str)
+@pytest.mark.slow
 def test_every_kind_of_row_in_one_step(device, variant):
     problem = Problem(SERVING, variant, spare=3, new_tokens=True, sinks=sink_logits(variant))
     layer = mixed_layer(problem, device)
@@ -32,6 +33,7 @@ def test_every_kind_of_row_in_one_step(device, variant):
         assert kinds_of_work(layer.attention) >= {"streamed parts", "tiles", "tile parts"}
 
 
+@pytest.mark.slow
 def test_one_recording_serves_every_mix(device):
     layer = mixed_layer(Problem([(40, 3000)] * 4, PLAIN, unused=None), device)
     with sg.record(device) as graph:

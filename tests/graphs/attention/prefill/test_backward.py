@@ -67,6 +67,7 @@ def test_pages_that_rows_share_get_the_sum(device, page_size):
     differentiate(Problem(rows, PLAIN, shared=80 // page_size, page_size=page_size).on(device))
 
 
+@pytest.mark.slow
 def test_a_page_shared_by_many_rows_is_summed_in_float32(device):
     """In bfloat16, a sum of equal terms drifts by several percent within 150 of them."""
     problem = Problem([(1, 16)] * 150, replace(PLAIN, query_heads=4, kv_heads=1), shared=1)

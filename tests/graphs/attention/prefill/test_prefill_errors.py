@@ -39,6 +39,7 @@ def test_an_object_refuses_more_tokens_or_other_pages_than_it_was_made_for(devic
     [[1, 20, 60, 63], [0, 60, 20, 63], [0, 20, 60, 64], [0, 20, 63], [[0, 20, 60, 63]]],
     ids=str,
 )
+@pytest.mark.slow
 def test_bad_starts_in_a_later_step_raise_and_leave_the_last_plan(device, starts, dtype):
     layer = Problem(ROWS, PLAIN).on(device).plan()
     layer.launch()

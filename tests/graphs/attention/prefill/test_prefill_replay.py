@@ -25,6 +25,7 @@ MIXES = (
 
 
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
+@pytest.mark.slow
 def test_one_recording_serves_any_mix(device, causal):
     layer = Problem(ROOMY, PLAIN, causal=causal, new_tokens=True, unused=None).on(device).plan()
     layer.update(MIXES[0])
