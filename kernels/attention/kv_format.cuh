@@ -15,6 +15,12 @@ constexpr Scaling kScaling = kSame<Stored, Nvfp4Pair>                           
                              : kSame<Stored, ScaledFloat8> || kSame<Stored, ScaledInt8> ? kByToken
                                                                                         : kByHead;
 
+inline unsigned multiply_halves(unsigned a, unsigned b) {
+  const __half2 product =
+      __hmul2(reinterpret_cast<const __half2&>(a), reinterpret_cast<const __half2&>(b));
+  return reinterpret_cast<const unsigned&>(product);
+}
+
 // Of a format whose tokens carry no scales.
 struct NoScales {
   static NoScales of(const char*) { return {}; }
@@ -108,8 +114,10 @@ constexpr int kDsMlaTail = 528;  // in bytes
 template <>
 struct KvFormat<DsMlaByte> {
   static constexpr int kBits = 8, kNarrowDim = kDsMlaNarrow, kTailOffset = kDsMlaTail;
+  // A key's blocks have different scales, so they cannot be left to its scores. Rounded to
+  // bfloat16, the scaled elements would move the results by over 1%.
   template <class Query>
-  using Operand = Bfloat16;
+  using Operand = Float16;
 
   struct Scales {
     float4 all;
@@ -125,11 +133,19 @@ struct KvFormat<DsMlaByte> {
 
   static constexpr int bytes(int dim) { return kTailOffset + 2 * (dim - kNarrowDim); }
   static float scale(const VectorView&, int) { return 1; }
+  // A scale is small, so its product with 2^8 keeps more bits. The elements' with 2^-8 are exact.
   template <class T>
   static unsigned decode(unsigned bits, float scale) {
-    const unsigned halves = KvFormat<Float8>::to_halves(bits);
-    const float2 pair = __half22float2(reinterpret_cast<const __half2&>(halves));
-    return pack<T>(pair.x * scale, pair.y * scale);
+    const unsigned small =
+        multiply_halves(KvFormat<Float8>::decode<T>(bits), pack<T>(0x1p-8f, 0x1p-8f));
+    return multiply_halves(small, pack<T>(0x1p8f * scale, 0x1p8f * scale));
+  }
+  // What overflows becomes NaN: an infinity would hide its key or not, by the sign of its product.
+  static unsigned decode_tail(unsigned pair) {
+    const __half2 x =
+        __floats2half2_rn(__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffff));
+    const __half2 finite = __hfma2(x, __float2half2_rn(0), x);
+    return reinterpret_cast<const unsigned&>(finite);
   }
 
   // For a whole block of warps. A block of elements is scaled so that its largest is E4M3's.

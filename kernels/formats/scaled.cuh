@@ -23,12 +23,6 @@ float largest_magnitude(unsigned bits) {
   return __uint_as_float(bits);
 }
 
-inline unsigned multiply_halves(unsigned a, unsigned b) {
-  const __half2 product =
-      __hmul2(reinterpret_cast<const __half2&>(a), reinterpret_cast<const __half2&>(b));
-  return reinterpret_cast<const unsigned&>(product);
-}
-
 // E4M3 or int8, with a float32 scale for each token and head. It rounds as vLLM does.
 template <class Stored>
 struct TokenScaled {

@@ -1,5 +1,8 @@
 // Fills a tile from a KV cache whose scales are stored by slot. The producer reads it into
 // registers and applies those scales, so the consumers see 16-bit keys and values.
+//
+// A score magnifies the rounding of its key. So a key takes only the exponent of its token's scale,
+// which is exact, and the consumers multiply its scores by the mantissa.
 #pragma once
 
 #include "../formats/scaled.cuh"
@@ -12,9 +15,18 @@ struct ScaledRow {
   const char* scales;
 };
 
+// Returns the scale's sign and exponent. The mantissa is from 1 to 2 even if it is 0 or not finite.
+inline float split_scale(float scale, float& mantissa) {
+  constexpr unsigned kFraction = 0x007fffff;
+  mantissa = __uint_as_float((__float_as_uint(scale) & kFraction) | __float_as_uint(1));
+  return __uint_as_float(__float_as_uint(scale) & ~kFraction);
+}
+
 // For the whole producer, with the `own` row of SmemTile::load. `kAligned` rows are whole words.
+// `mantissas` is null but for keys.
 template <class Stored, bool kAligned, class T, int kRows, int kDim>
-void load_scaled(SmemTile<T, kRows, kDim>& tile, ScaledRow own, const PagedView& cache) {
+void load_scaled(SmemTile<T, kRows, kDim>& tile, ScaledRow own, const PagedView& cache,
+                 float* mantissas) {
   using Tile = SmemTile<T, kRows, kDim>;
   using Format = KvFormat<Stored>;
   using Scale = typename Format::Scale;
@@ -48,6 +60,11 @@ void load_scaled(SmemTile<T, kRows, kDim>& tile, ScaledRow own, const PagedView&
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       const unsigned pass = first + i, line = threadIdx.x / 8 + pass / Tile::kBlocks * 16;
+      if constexpr (kScaling<Stored> == kByToken) {
+        float mantissa;
+        if (mantissas) scales[i] = split_scale(scales[i], mantissa);
+        if (mantissas && chunk_in(pass) == 0) mantissas[line] = mantissa;
+      }
       const_cast<uint4&>(tile.at(line, chunk_in(pass))) =
           Format::template dequantize<T>(words[i], scales[i]);
     }

@@ -90,8 +90,7 @@ class Consumer {
     Weights weights;
     multiply_keys(scores, await(keys));
     P::template wait<0>(scores);
-    pass_keys();
-    state.exponentiate(start, scores);
+    weigh(state, start, scores);
     weights.set(scores);
 #pragma unroll 1
     for (int first = start + S::kStreamed; first < stop; first += S::kStreamed) {
@@ -101,8 +100,7 @@ class Consumer {
       multiply_values(state, weights);
       if (in_turns) ping_pong.pass();
       P::template wait<1>(scores);
-      pass_keys();
-      state.exponentiate(first, scores);
+      weigh(state, first, scores);
       P::template wait<0>(state.sums);
       values.release();
       weights.set(scores);
@@ -128,8 +126,7 @@ class Consumer {
         float scores[S::kScores];
         multiply_keys(scores, key_stage);
         P::template wait<0>(scores);
-        pass_keys();
-        state.exponentiate(first, scores);
+        weigh(state, first, scores);
         weights.set(scores);
         hand_over(state, weights);
       }
@@ -162,6 +159,26 @@ class Consumer {
 
   __forceinline__ void multiply_keys(float (&scores)[S::kScores], int stage) {
     P::gemm_ss(scores, shared.queries[queries.position()], shared.keys[stage]);
+  }
+
+  // Passes the keys, and turns their products into the weights of the values.
+  __forceinline__ void weigh(Accumulator<S>& state, int first, float (&scores)[S::kScores]) {
+    const auto apply_mantissas = [&, stage = keys.position()] {
+#pragma unroll
+      for (int i = 0; i < S::kScores; ++i) {
+        scores[i] = __fmul_rn(scores[i], shared.mantissas[stage * S::kStreamed + streamed_row(i)]);
+      }
+    };
+    if constexpr (S::kTokenScales) apply_mantissas();
+    pass_keys();
+    state.exponentiate(first, scores);
+    if constexpr (S::kTokenScales && S::kLatent) {
+      apply_mantissas();
+      if constexpr (kSame<typename S::Operand, Float16>) {  // its weights reach 2^15 without them
+#pragma unroll
+        for (float& weight : scores) weight = fminf(weight, 65504);
+      }
+    }
   }
 
   __forceinline__ void multiply_values(Accumulator<S>& state, Weights& weights) {

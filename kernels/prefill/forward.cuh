@@ -10,8 +10,9 @@ template <class Config>
 struct ForwardShape : Config {
   using Stored = typename Config::Stored;
   using Format = KvFormat<Stored>;
+  static constexpr bool kTokenScales = kScaling<Stored> == kByToken;
   // Of the MMAs. Times its token's scale, an element needs the queries' range.
-  using Operand = Either<kScaling<Stored> == kByToken, typename Config::Query,
+  using Operand = Either<kTokenScales, typename Config::Query,
                          typename Format::template Operand<typename Config::Query>>;
   using P = Mma<Operand>;
 
@@ -67,6 +68,8 @@ struct ForwardShared {
   Barriers<S::kStages> key_barriers, value_barriers;
   Barriers<1> handover_barriers;
   int mailbox[2];
+  alignas(
+      8) float mantissas[S::kTokenScales ? S::kStages * S::kStreamed : 1];  // see dequantize.cuh
 
   void init_barriers() {
     query_barriers.init(S::kConsumers);

@@ -85,7 +85,8 @@ class TileRing {
   static_assert(kLag == 0 || kSame<Scales, NoScales>, "it holds one tile's scales");
 
  public:
-  explicit TileRing(Barriers<S::kStages>& barriers) : fetched(barriers), widened(barriers) {}
+  explicit TileRing(Barriers<S::kStages>& barriers, float* mantissas = nullptr)
+      : fetched(barriers), widened(barriers), mantissas(mantissas) {}
 
   template <class Tile>
   void fetch(bool any, Tile* tiles, const char* row, const PagedView& cache) {
@@ -105,7 +106,9 @@ class TileRing {
   template <class Tile>
   void fetch(bool any, Tile* tiles, ScaledRow row, const PagedView& cache) {
     if (!any) return;
-    load_scaled<Stored, S::kAligned>(tiles[fetched.await_empty()], row, cache);
+    const int stage = fetched.await_empty();
+    float* const own = mantissas ? mantissas + stage * S::kStreamed : nullptr;
+    load_scaled<Stored, S::kAligned>(tiles[stage], row, cache, own);
     fetched.publish_stores();
   }
 
@@ -121,6 +124,7 @@ class TileRing {
 
  private:
   PipelineState<S::kStages> fetched, widened;
+  float* const mantissas;  // of the keys' scales, for each stage
   Scales scales;
 };
 
@@ -131,7 +135,7 @@ void produce(const Problem& problem, ForwardShared<S>& shared) {
   constexpr int kClaimAhead = 3;  // tiles before the end of the work
   static_assert(kLag <= 2);
   PipelineState<S::kHeldStages> queries(shared.query_barriers);
-  TileRing<S, kLag> keys(shared.key_barriers), values(shared.value_barriers);
+  TileRing<S, kLag> keys(shared.key_barriers, shared.mantissas), values(shared.value_barriers);
   TileScheduler<S, false, true, kRanged> scheduler(problem, shared.mailbox);
   int index = 0;
   for (WorkTile work = scheduler.first();; work = scheduler.next()) {

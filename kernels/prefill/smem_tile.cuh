@@ -67,7 +67,8 @@ struct alignas(1024) SmemTile {
   }
 
   // For the whole producer: starts copying aligned 8-bit rows. Each 16 bytes land in one of the two
-  // chunks that they will fill, where the same thread then widens them. A record's tail is in T.
+  // chunks that they will fill, where the same thread then widens them. A record's tail has 16
+  // bits.
   template <class Stored>
   void fetch_narrow(const char* own) {
     constexpr int kPairs = kNarrowPairs<Stored>;
@@ -82,8 +83,7 @@ struct alignas(1024) SmemTile {
       }
       if constexpr (kPairs < kSteps) {
         static_assert(kChunks == 2 * kPairs + 8);
-        uint4& target = const_cast<uint4&>(at(threadIdx.x / 8 + 16 * i, 2 * kPairs + lane));
-        copy_or_zero(target, source + KvFormat<Stored>::kTailOffset + 16 * lane, source);
+        copy_or_zero(tail(i), source + KvFormat<Stored>::kTailOffset + 16 * lane, source);
       }
     }
   }
@@ -109,6 +109,14 @@ struct alignas(1024) SmemTile {
           narrow(first + i, pass, 0) = widened<Stored>(odd ? high : low, scale);
           narrow(first + i, pass, 1) = widened<Stored>(odd ? low : high, scale);
         }
+      }
+    }
+    if constexpr (kPairs < kSteps) {
+      const auto two = KvFormat<Stored>::decode_tail;
+#pragma unroll
+      for (int i = 0; i < kRows / 16; ++i) {
+        const uint4 x = tail(i);
+        tail(i) = {two(x.x), two(x.y), two(x.z), two(x.w)};
       }
     }
     fence_for_wgmma();
@@ -148,6 +156,11 @@ struct alignas(1024) SmemTile {
   uint4& narrow(int i, int pass, unsigned which) {
     const unsigned chunk = threadIdx.x % 8 * 2 + (threadIdx.x / 4 + which) % 2;
     return const_cast<uint4*>(&at(threadIdx.x / 8, chunk))[(2 * pass * kRows + 16 * i) * 8];
+  }
+
+  // The thread's chunk of the last block of its i-th row.
+  uint4& tail(int i) {
+    return const_cast<uint4&>(at(threadIdx.x / 8 + 16 * i, kChunks - 8 + threadIdx.x % 8));
   }
 
   template <class Stored>

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from stepgraph.kernels.attention.call import Variant
 from stepgraph.kernels.attention.geometry import NARROW_DIM
-from stepgraph.runtime.arrays.dtypes import FLOAT32
+from stepgraph.runtime.arrays.dtypes import FLOAT32, INT8, SCALED_FLOAT8
 from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.cuda.memory import round_up
 
@@ -35,7 +35,8 @@ def _row_bytes(heads: Variant, backward: bool) -> tuple[int, int]:
     )
     if backward:
         return key + value, key + value + _STATS_BYTES
-    return key, key if heads.latent else key + value
+    mantissa = 4 * (heads.kv_dtype in (SCALED_FLOAT8, INT8))  # see dequantize.cuh
+    return key, mantissa + (key if heads.latent else key + value)
 
 
 def _sized(tiling: Tiling, heads: Variant, properties: Properties, backward: bool) -> Tiling | None:

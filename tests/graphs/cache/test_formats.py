@@ -36,11 +36,12 @@ def decode(problem, device, *, appends=False, **options):
     return out.reshape(-1, *out.shape[2:]), lse.reshape(-1, lse.shape[2])
 
 
-def prefill(problem, device):
+def prefill(problem, device, **options):
     problem.store_new()
     pages, scales = problem.upload(device)
     step, kv_dtype = (problem.table, problem.lengths, problem.starts), problem.form.kv_dtype
-    return host(sg.prefill(put(problem.q, device), *pages, *step, kv_dtype=kv_dtype, **scales))
+    options |= scales
+    return host(sg.prefill(put(problem.q, device), *pages, *step, kv_dtype=kv_dtype, **options))
 
 
 def append(problem, device):
@@ -110,16 +111,28 @@ def test_sparse_attention(device, form):
     assert_right(problem, [*map(host, results)])
 
 
-@each(TOKENS)
-def test_latent_values_have_the_scales_of_the_keys(device, form):
-    problem = QuantisedProblem(form, DECODES)
+@each(*USUAL)
+def test_large_scores_do_not_magnify_a_rounding_of_the_keys(device, form):
+    for rows, run in (DECODES, lambda *x, **k: decode(*x, **k)[0]), (MIXED, prefill):
+        problem = QuantisedProblem(form, rows)
+        out = run(problem, device, scale=2.0)  # the scores' deviation is about 15
+        assert_close(out, problem.expected(scale=2.0)[0], TOLERANCES[form.dtype])
+
+
+@each(TOKENS, RECORDS)
+@pytest.mark.parametrize("rows", [DECODES, MIXED], ids=["decode", "prefill"])
+def test_latent_values_have_the_scales_of_the_keys(device, form, rows):
+    problem = QuantisedProblem(form, rows)
     (keys, _), scales = problem.upload(device)
     q, k = put(problem.q, device), put(problem.new[0], device)
-    step = problem.table, problem.lengths
-    out = sg.decode(q, keys, None, *step, new_k=k, k_scale=scales["k_scale"], value_dim=64)
+    run, step = sg.decode, (problem.table, problem.lengths)
+    if rows is MIXED:
+        run, step = sg.prefill, (*step, problem.starts)
+    options = {"new_k": k, "k_scale": scales["k_scale"], "value_dim": 64, "scale": 1.0}
+    out = run(q, keys, None, *step, kv_dtype=form.kv_dtype, **options)
     problem.store_new()
     problem.sides[1] = problem.sides[0]
-    assert_close(host(out), problem.expected()[0][..., :64], 1e-2)
+    assert_close(host(out), problem.expected(scale=1.0)[0][..., :64], TOLERANCES[form.dtype])
 
 
 @each(TOKENS)

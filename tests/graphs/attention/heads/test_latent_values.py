@@ -28,6 +28,12 @@ def test_a_view_of_the_keys_is_the_same_as_none(device, path):
     assert_same_bits(view.solve()[0], none.solve()[0])
 
 
+@on_paths("decode", "prefill")
+def test_large_scores_do_not_magnify_the_rounding_of_records(device, path):
+    problem = problem_for(path, RECORDS, scale=0.25)  # the scores' deviation is about 6
+    problem.assert_solved(*Runner(path, problem, device).solve())
+
+
 @pytest.mark.parametrize("kind", ["object", "function"])
 @pytest.mark.parametrize("library", ["stepgraph", "torch"])
 def test_values_of_their_own_may_follow_a_view_with_the_same_strides(
