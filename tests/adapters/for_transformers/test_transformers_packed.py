@@ -35,11 +35,16 @@ def assert_trains_alike(model, ids, keywords):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["position_ids", "cu_seq_lens"])
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        ("gemma2", "position_ids"),
+        ("gemma2", "cu_seq_lens"),
+        ("gpt_oss", "cu_seq_lens"),
+        *[("gpt_oss", "position_ids")] * (not OLDEST),  # 5.17 makes its mask without them
+    ],
+)
 def test_packed_training(device, family, way):
-    if OLDEST and (family, way) == ("gpt_oss", "position_ids"):
-        pytest.skip("in transformers 5.17, gpt-oss makes its mask without position_ids")
     ids = torch.randint(2, 96, (2, 14)).to(device)
     assert_trains_alike(small_model(family, device), ids, packing(way, device))
 

@@ -7,7 +7,7 @@ from support.vllm.host import DEVICE, MARKS, OLDEST
 # isort: split
 from support.causal_lms import RoundingCache, small_model, transformers
 from support.tensors import seeded, torch  # noqa: F401
-from support.vllm.engine import MAX_LENGTH, STEP_TOKENS, serve
+from support.vllm.engine import MAX_LENGTH, STEP_TOKENS, reference, serve
 
 pytestmark = MARKS
 
@@ -58,13 +58,6 @@ def rounds():
     """A prompt that takes chunks beside decodes. Then its prefix again, and a row that fills up."""
     short, long, tail, full = (torch.randint(2, 96, [n]).tolist() for n in (3, 70, 5, MAX_LENGTH))
     return [[short, long], [long[:64] + tail, full[:-TOKENS]]]
-
-
-def reference(model, reply, cache=None):
-    """transformers' log-probabilities at each token of the reply."""
-    ids = torch.tensor([reply.prompt + reply.tokens[:-1]])
-    with torch.no_grad():
-        return model(ids, past_key_values=cache).logits[0, -TOKENS:].log_softmax(-1)
 
 
 def verify(run, model):

@@ -12,10 +12,11 @@ from support.vllm.host import DEVICE, OLDEST
 import torch
 from transformers import AutoConfig
 from vllm import LLM, ModelRegistry, SamplingParams
-from vllm.v1.executor import multiproc_executor, uniproc_executor
 
 import stepgraph as sg
 from stepgraph.runtime.launch import Launch
+
+from support.vllm.loopback import LOOPBACK, meet_in_file
 
 # These take seconds, which each fork would spend again.
 for module in (
@@ -25,14 +26,6 @@ for module in (
 ):
     importlib.import_module(f"vllm.{module}")
 
-LOOPBACK = {
-    "VLLM_HOST_IP": "127.0.0.1",  # or it finds its address by opening a socket to the outside
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_IB_DISABLE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-}
 IN_PROCESS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -69,16 +62,17 @@ class Reply:
 
 @dataclass
 class Run:
-    """`plans` and `kernels` see only an engine of one rank."""
+    """All but `replies` see only an engine of one rank."""
 
     replies: list = field(default_factory=list)
     plans: list = field(default_factory=list)  # each is its rows' (queries, length)
     kernels_at_start: set = field(default_factory=set)
     kernels: set = field(default_factory=set)
+    replays: int = 0  # of CUDA graphs
 
 
 def _watch(run):
-    update, launch = sg.Attention.update, Launch.run
+    update, launch, replay = sg.Attention.update, Launch.run, torch.cuda.CUDAGraph.replay
 
     def watched_update(self, lengths, table, starts):
         run.plans.append(list(zip(starts.diff().tolist(), lengths.tolist(), strict=True)))
@@ -88,7 +82,12 @@ def _watch(run):
         run.kernels.add(f"{self.template.name} {self.template.config}")
         launch(self, stream)
 
+    def watched_replay(self):
+        run.replays += 1
+        replay(self)
+
     sg.Attention.update, Launch.run = watched_update, watched_launch
+    torch.cuda.CUDAGraph.replay = watched_replay
 
 
 def import_model(folder):
@@ -98,8 +97,7 @@ def import_model(folder):
 
 
 def _start(folder, options):
-    for executor in uniproc_executor, multiproc_executor:  # a TCP store listens on every address
-        executor.get_distributed_init_method = lambda *_: f"file://{folder}/store"
+    meet_in_file(folder)
     import_model(folder)
     return LLM(str(folder), **OPTIONS | options)
 
@@ -109,7 +107,7 @@ def _serve(folder, rounds, tokens, variables, options):
     torch._dynamo.config.disable = True
     _watch(run := Run())
     llm = _start(folder, options)
-    run.kernels_at_start, run.kernels, run.plans = run.kernels, set(), []
+    run.kernels_at_start, run.kernels, run.plans, run.replays = run.kernels, set(), [], 0
     greedy = SamplingParams(max_tokens=tokens, temperature=0, logprobs=0, detokenize=False)
     try:
         for prompts in rounds:
@@ -123,6 +121,14 @@ def _serve(folder, rounds, tokens, variables, options):
     finally:
         llm.llm_engine.engine_core.shutdown()
     return run
+
+
+def reference(model, reply, cache=None):
+    """transformers' log-probabilities at each token of the reply."""
+    ids = torch.tensor([reply.prompt + reply.tokens[:-1]], device=model.device)
+    with torch.no_grad():
+        logits = model(ids, past_key_values=cache).logits
+    return logits[0, -len(reply.tokens) :].log_softmax(-1).cpu()
 
 
 def serve(folder, rounds, tokens, variables=(), **options):
