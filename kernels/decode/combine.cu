@@ -61,13 +61,28 @@ inline void merge_lanes_apart(SoftmaxState& state, int width) {
   }
 }
 
+// Empty unless `live`. With no branch around them, a lane's loads are all in flight together.
+inline SoftmaxState load_part(const float2* stats, const float4* values, bool live) {
+  SoftmaxState part;
+  asm volatile(
+      "{ .reg .pred live; setp.ne.b32 live, %8, 0;"
+      "@live ld.global.cg.v2.f32 {%0, %1}, [%6];"
+      "@live ld.global.cg.v4.f32 {%2, %3, %4, %5}, [%7]; }"
+      : "+f"(part.max), "+f"(part.sum), "+f"(part.value.x), "+f"(part.value.y), "+f"(part.value.z),
+        "+f"(part.value.w)
+      : "l"(stats), "l"(values), "r"(int(live)));
+  return part;
+}
+
 // One task, for 32 columns of kQueries queries. All that does not need split's results is worked
-// out before waiting for them.
-template <class Config, int kQueries>
+// out before waiting for them. The first of the row's tasks each do the work of kSlices.
+template <class Config, int kQueries, int kSlices = 1>
 void run(const MergeArguments& args, const MergeTask& task, int first_query, int first_column) {
-  constexpr int kTogether = (Config::kOrdered ? 2 : 1) * kPartsPerLane;
+  constexpr int kTogether = (Config::kOrdered ? 2 : kSlices) * kPartsPerLane;
   const int lane = threadIdx.x % 32, queries = args.query_tokens * args.query_heads;
-  const int lanes = merge_lanes(task.parts, Config::kOrdered), width = 32 >> (__ffs(lanes) - 1);
+  const int lanes = merge_lanes(task.parts, Config::kOrdered) / kSlices;
+  if (task.slice >= lanes) return;
+  const int width = 32 >> (__ffs(lanes) - 1);
   const int first_part = lane * lanes / 32;
   const int column = first_column + task.slice * width + (lane & (width - 1));
   const int head = first_query % args.query_heads;
@@ -92,21 +107,13 @@ void run(const MergeArguments& args, const MergeTask& task, int first_query, int
     SoftmaxState parts[kQueries][kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i, stats += step, values += value_step) {
-      // With no branch around them, all of these loads are in flight together.
-      const bool live = first + i * lanes < stop;
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
-        const float2 pair = __ldcg((live ? stats : args.partials.stats) + q);
-        parts[q][i] = {pair.x, pair.y,
-                       __ldcg((live ? values : args.partials.values) + q * args.columns)};
+        parts[q][i] = load_part(stats + q, values + q * args.columns, first + i * lanes < stop);
       }
     }
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-#pragma unroll
-      for (int i = 1; i < kTogether; ++i) {
-        if (first + i * lanes >= stop) parts[q][i] = {};
-      }
       if constexpr (Config::kOrdered) {
 #pragma unroll
         for (const SoftmaxState& part : parts[q]) states[q].merge({part});
@@ -143,7 +150,14 @@ struct Jobs {
       const int within = job % per_task;
       job += warps();
       const MergeTask following = task_of_job();
-      run<Config, kQueries>(args, task, within / passes * kQueries, within % passes * 32);
+      const int query = within / passes * kQueries, column = within % passes * 32;
+      // Every slice reads each part's maximum and sum. With wide values, that is most of the loads.
+      constexpr int kSlices = Config::kOrdered ? 1 : Config::kQueries / kQueries;
+      if (kSlices > 1 && passes > 1 && merge_lanes(task.parts) > kSlices) {
+        run<Config, kQueries, kSlices>(args, task, query, column);
+      } else {
+        run<Config, kQueries>(args, task, query, column);
+      }
       task = following;
     }
   }
