@@ -96,6 +96,8 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
         return config
     copied = aligned and variant.dtype == variant.kv_dtype
     holds_scales = variant.kv_dtype == DS_MLA or variant.kv_dtype in SCALED_BY_SLOT
+    # Consumers of wide values have registers to spare, unlike the others.
+    roomy = holds_scales or (variant.ranges and tiling.held < 64 * tiling.consumers)
     return config | {
         "kConsumers": tiling.consumers,
         "kHeld": tiling.held,
@@ -103,7 +105,7 @@ def config_of(variant: Variant, tiling: Tiling | None = None) -> Config:
         "kStages": tiling.stages,
         "kHeldStages": tiling.held_stages,
         "kSharedBytes": tiling.shared_bytes,
-        "kProducerRegisters": (40 if copied else 56) + 16 * holds_scales,
+        "kProducerRegisters": (40 if copied else 56) + 16 * roomy,
     }
 
 

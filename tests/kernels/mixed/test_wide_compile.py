@@ -40,7 +40,7 @@ def test_attention(architecture, variant, kernel):
     if kernel == "split":
         template = split_template(make_schedule(geometry, properties))
     else:
-        heads = variant_of(geometry, listed=kernel == "sparse")
+        heads = variant_of(geometry, listed=kernel == "sparse", ranges=kernel == "prefill")
         template = forward_template(heads, properties)
     binary = template.compile(architecture)
     assert "warning" not in binary.log
