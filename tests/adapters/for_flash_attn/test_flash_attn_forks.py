@@ -1,5 +1,7 @@
 """FlashAttention-3's interface as vLLM and SGLang call their forks of it."""
 
+import importlib
+
 import pytest
 
 pytest.importorskip("torch")
@@ -18,7 +20,9 @@ from support.tensors import (
     HEADS,
     KV_HEADS,
     Pages,
+    assert_close,
     assert_gradients_close,
+    assert_logs_close,
     captured,
     integers,
     random,
@@ -26,6 +30,7 @@ from support.tensors import (
     slopes,
     torch,
 )
+from support.vllm import has_part
 
 
 class Serving:
@@ -39,7 +44,7 @@ class Serving:
         self.no_new_keys = starts(device, [0] * 4)
         self.ones = torch.ones((), device=device).expand(4, KV_HEADS)
 
-    def vllm(self, **changes):
+    def vllm(self, library=fa3, **changes):
         keywords = {
             **{"q": self.q, "k": self.pages.k, "v": self.pages.v, "out": self.out},
             **{"cu_seqlens_q": self.starts, "max_seqlen_q": max(self.queries)},
@@ -50,7 +55,7 @@ class Serving:
             **{"dynamic_causal": None, "mask_mod": None, "aux_tensors": None},
             **{"num_splits": 32, "s_aux": self.sinks, "return_softmax_lse": True},
         }
-        return fa3.flash_attn_varlen_func(**keywords | changes)
+        return library.flash_attn_varlen_func(**keywords | changes)
 
     def sglang(self, **changes):
         keywords = {
@@ -199,3 +204,16 @@ def test_what_cannot_be_honoured_raises(engine, change):
     with raises_naming(next(iter(change))):
         engine(step, **change)
     assert step.out.isnan().all()
+
+
+# Not a skip, which --require-gpu would fail: vLLM's fork is no requirement of the GPU tests.
+if has_part("vllm_flash_attn/_vllm_fa3_C.abi3.so"):
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("queries", [(1, 1, 1, 1), (30, 1, 4, 17)], ids=["decodes", "mixed"])
+    def test_vllms_fork_agrees(queries):
+        step, count = Serving("cuda", queries), sum(queries)
+        real = importlib.import_module("vllm.vllm_flash_attn.flash_attn_interface")
+        ours, theirs = (step.vllm(each, out=None) for each in (fa3, real))
+        assert_close(ours[0][:count], theirs[0][:count], 2e-2)
+        assert_logs_close(ours[1][:, :count], theirs[1][:, :count].cpu(), 2e-2)

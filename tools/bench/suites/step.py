@@ -18,7 +18,7 @@ from stepgraph.runtime.arrays.dtypes import INT32, INT64, DType, HostArray
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.tools.bench.peers.decode import Tensors, packed
 from stepgraph.tools.bench.results import Measurement
-from stepgraph.tools.bench.suites import startup
+from stepgraph.tools.bench.suites import adapter, startup
 from stepgraph.tools.bench.suites.decode import WIDE_LIMITS, time_plan
 from stepgraph.tools.measure.cases import Case
 from stepgraph.tools.measure.environment import child_environment
@@ -248,6 +248,7 @@ GROUPS: dict[str, Callable[[Device], Iterator[Measurement]]] = {
     "host": host_time,
     "eager": eager_time,
     "plan": plan_time,
+    "flashinfer": adapter.flashinfer_plan_time,
     "workspace": workspace,
     "start-up": start_up,
 }
