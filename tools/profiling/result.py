@@ -1,8 +1,6 @@
 """`Profile`: a profile's data with its outputs and its JSON file."""
 
 import dataclasses
-import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +8,8 @@ from typing import Any
 
 from stepgraph.runtime.files import MAX_BULK_BYTES, read_object
 from stepgraph.tools.json_files import from_stored
-from stepgraph.tools.profiling.compare import AnyProfile, comparison_section, comparison_table
 from stepgraph.tools.profiling.data import NodeTime, Part, PlanShares, ProfileData, Spread
+from stepgraph.tools.profiling.outputs import FilePath, Outputs, named_track
 from stepgraph.tools.profiling.report import render_report
 from stepgraph.tools.profiling.summary import facts, lanes
 from stepgraph.tools.profiling.table import render_table
@@ -21,12 +19,6 @@ __all__ = ["NodeTime", "Part", "PlanShares", "Profile", "Spread"]
 
 FORMAT = "stepgraph-profile"
 VERSION = 1
-
-FilePath = str | os.PathLike[str]
-
-
-def named_track(what: str, track: int, name: str) -> dict[str, Any]:
-    return {"ph": "M", "name": f"{what}_name", "pid": 1, "tid": track, "args": {"name": name}}
 
 
 def trace_of(profile: ProfileData) -> dict[str, Any]:
@@ -43,28 +35,19 @@ def trace_of(profile: ProfileData) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Profile(ProfileData):
+class Profile(ProfileData, Outputs):
     """The result of `profile`. `print` shows it as a table. Times are in microseconds."""
+
+    _format, _version = FORMAT, VERSION
 
     def __str__(self) -> str:
         return render_table(self)
 
-    def save_html(self, path: FilePath, *, compare: AnyProfile | None = None) -> None:
-        """Writes a report that needs no other file, no network and no script."""
-        report = render_report(self, comparison_section(self, compare))
-        Path(path).write_text(report, encoding="utf-8")
+    def _report(self, comparison: str) -> str:
+        return render_report(self, comparison)
 
-    def compare(self, old: AnyProfile) -> str:
-        """A table of the nodes that have changed since `old`."""
-        return comparison_table(self, old)
-
-    def save_trace(self, path: FilePath) -> None:
-        """Writes the timeline in the Trace Event format, which Perfetto opens."""
-        Path(path).write_text(json.dumps(trace_of(self)) + "\n")
-
-    def save_json(self, path: FilePath) -> None:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        Path(path).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
+    def _trace(self) -> dict[str, Any]:
+        return trace_of(self)
 
     @staticmethod
     def load(path: FilePath) -> "Profile":

@@ -1,5 +1,7 @@
 """Layers on `Attention`, and how its plan divided a step."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 import stepgraph as sg
@@ -73,3 +75,17 @@ def kinds_of_work(attention):
         "side by side": 0 < totals.workers < state.memory.place.properties.multiprocessors,
     }
     return {name for name, present in found.items() if present}
+
+
+def replay_on_two_threads(graphs, torch, times):
+    """Each on a stream of its own."""
+
+    def replay(graph):
+        stream = torch.cuda.Stream()
+        for _ in range(times):
+            graph.replay(stream=stream)
+        stream.synchronize()
+
+    sg.synchronize()
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(replay, graphs))

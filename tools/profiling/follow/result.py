@@ -1,18 +1,17 @@
 """`LoopProfile`: a followed loop's data with its outputs and its JSON file."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stepgraph.runtime.files import MAX_BULK_BYTES, read_object
 from stepgraph.tools.json_files import from_stored
-from stepgraph.tools.profiling.compare import AnyProfile, comparison_section, comparison_table
 from stepgraph.tools.profiling.follow.data import LoopData, Loss, StepNode, StepTime
 from stepgraph.tools.profiling.follow.report import render_report
 from stepgraph.tools.profiling.follow.table import facts, render_table, verdict
-from stepgraph.tools.profiling.result import FilePath, Profile, named_track, stored_profile
+from stepgraph.tools.profiling.outputs import FilePath, Outputs, named_track
+from stepgraph.tools.profiling.result import Profile, stored_profile
 
 __all__ = ["LoopProfile", "Loss", "StepNode", "StepTime", "load_either"]
 
@@ -36,28 +35,19 @@ def _trace_of(profile: LoopData) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class LoopProfile(LoopData):
+class LoopProfile(LoopData, Outputs):
     """The result of `follow`. `print` shows it as a table. Times are in microseconds."""
+
+    _format, _version = FORMAT, VERSION
 
     def __str__(self) -> str:
         return render_table(self)
 
-    def save_html(self, path: FilePath, *, compare: AnyProfile | None = None) -> None:
-        """Writes a report that needs no other file, no network and no script."""
-        report = render_report(self, comparison_section(self, compare))
-        Path(path).write_text(report, encoding="utf-8")
+    def _report(self, comparison: str) -> str:
+        return render_report(self, comparison)
 
-    def compare(self, old: AnyProfile) -> str:
-        """A table of the nodes that have changed since `old`."""
-        return comparison_table(self, old)
-
-    def save_trace(self, path: FilePath) -> None:
-        """Writes the steps in the Trace Event format, which Perfetto opens."""
-        Path(path).write_text(json.dumps(_trace_of(self)) + "\n")
-
-    def save_json(self, path: FilePath) -> None:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        Path(path).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
+    def _trace(self) -> dict[str, Any]:
+        return _trace_of(self)
 
     @staticmethod
     def load(path: FilePath) -> "LoopProfile":

@@ -1,7 +1,5 @@
 """`Attention` on steps that mix decodes, drafts and prompts."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from hypothesis import given, note, seed
@@ -10,7 +8,7 @@ from hypothesis import strategies as st
 import stepgraph as sg
 
 from support.arrays import assert_same_bits, host, put
-from support.attention.mixed import kinds_of_work, mixed_layer
+from support.attention.mixed import kinds_of_work, mixed_layer, replay_on_two_threads
 from support.attention.problems import Problem, sink_logits
 from support.attention.strategies import drawing, scales_for
 from support.attention.variants import FORWARD_VARIANTS, PLAIN, PLAIN_FP8
@@ -74,16 +72,7 @@ def test_two_threads_replay_overlapping_kernels_on_two_streams(torch):
     for layer in layers:
         layer.update()
     graphs = [layer.record() for layer in layers]
-    sg.synchronize()
-
-    def replay(graph):
-        stream = torch.cuda.Stream()
-        for _ in range(50):
-            graph.replay(stream=stream)
-        stream.synchronize()
-
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(replay, graphs))
+    replay_on_two_threads(graphs, torch, 50)
     for layer in layers:
         layer.verify()
         overlaps = layer.attention._device.properties.programmatic_edges

@@ -1,7 +1,5 @@
 """Rows whose tables begin with the same pages. On a GPU, the plan must really share them."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,7 @@ from support.attention.mixed import (
     mixed_layer,
     prefixes_of,
     prompt_tree,
+    replay_on_two_threads,
     sharing_problem,
 )
 from support.attention.paths import DECODE, Runner, on_paths
@@ -325,16 +324,7 @@ def test_two_threads_plan_and_share_on_two_streams(torch):
             layer.attention.update(**layer.step)
             layer.launch()
         graphs.append(graph)
-    sg.synchronize()
-
-    def replay(graph):
-        stream = torch.cuda.Stream()
-        for _ in range(200):
-            graph.replay(stream=stream)
-        stream.synchronize()
-
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(replay, graphs))
+    replay_on_two_threads(graphs, torch, 200)
     for layer, (_, prefixes) in zip(layers, problems, strict=True):
         layer.verify()
         assert_shares(layer, prefixes)
