@@ -1,6 +1,6 @@
-"""`stepgraph demo`: a decode loop on one recording, while sequences join, grow and finish.
+"""`stepgraph demo`: mixed steps on one recording, while sequences join, grow and finish.
 
-Random numbers stand in for the model: they are the prompts in the cache, and each step's q, k, v.
+Random numbers stand in for the model: they are what the cache holds, and each step's q, k and v.
 """
 
 import itertools
@@ -8,7 +8,7 @@ import math
 import statistics
 import time
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import typer
@@ -33,12 +33,21 @@ class Size:
     shape: Shape
     rows: int
     max_length: int
+    max_chunk: int  # of a prompt, in one step
     max_new_tokens: int
     steps: int
 
 
-GPU_SIZE = Size(Shape(32, 8, 128), rows=16, max_length=2048, max_new_tokens=96, steps=256)  # 4.3 GB
-CPU_SIZE = Size(Shape(8, 2, 64), rows=4, max_length=128, max_new_tokens=8, steps=16)
+GPU_SIZE = Size(Shape(32, 8, 128), 16, 2048, max_chunk=128, max_new_tokens=96, steps=256)  # 4.3 GB
+CPU_SIZE = Size(Shape(8, 2, 64), 4, 128, max_chunk=8, max_new_tokens=8, steps=16)
+
+
+class Rows(NamedTuple):
+    """The arguments of `update`."""
+
+    lengths: HostArray
+    table: HostArray
+    starts: HostArray
 
 
 class Requests:
@@ -50,22 +59,26 @@ class Requests:
         self._size, self._random = size, np.random.default_rng(0)
         self._final_lengths: dict[int, int] = {}  # by row
 
-    def advance(self) -> tuple[HostArray, HostArray]:
-        """The next step's lengths and block table."""
+    def advance(self) -> Rows:
+        """A decode for each running sequence, and for one that joins its prompt's last chunk."""
         size, pool, finals = self._size, self.pool, self._final_lengths
         for row in [row for row, final in finals.items() if pool.length(row) == final]:
             pool.free(row)
             del finals[row]
             self.finished += 1
+        counts = np.zeros(size.rows, np.int32)
+        for row in finals:
+            pool.grow(row)
+            counts[row] = 1
         free_row = next((row for row in range(size.rows) if row not in finals), None)
         if free_row is not None and (not finals or self._random.random() < 0.7):
             prompt = int(self._random.integers(PAGE_SIZE, size.max_length - size.max_new_tokens))
             pool.add(free_row, prompt)
+            counts[free_row] = min(prompt, int(self._random.integers(2, size.max_chunk)))
             finals[free_row] = prompt + int(self._random.integers(2, size.max_new_tokens))
             self.joined += 1
-        for row in finals:
-            pool.grow(row)
-        return pool.tables(row if row in finals else None for row in range(size.rows))
+        lengths, table = pool.tables(row if row in finals else None for row in range(size.rows))
+        return Rows(lengths, table, np.cumsum([0, *counts], dtype=np.int32))
 
 
 class Model:
@@ -76,12 +89,18 @@ class Model:
             return sg.empty((LAYERS, *shape, size.shape.head_dim), BFLOAT16, device)
 
         self._seeds, kv_heads = itertools.count(), size.shape.kv_heads
+        tokens = size.rows + size.max_chunk
         self.k_pages, self.v_pages = (array(pages, PAGE_SIZE, kv_heads) for _ in range(2))
-        self.q, self.out = (array(size.rows, size.shape.query_heads) for _ in range(2))
-        self.k, self.v = (array(size.rows, kv_heads) for _ in range(2))
+        self.q, self.out = (array(tokens, size.shape.query_heads) for _ in range(2))
+        self.k, self.v = (array(tokens, kv_heads) for _ in range(2))
         self.randomise(self.k_pages, self.v_pages)
-        self.attention = sg.DecodeAttention(
-            **size.shape.keywords(), max_batch=size.rows, max_length=size.max_length, device=device
+        shape = {name: x for name, x in size.shape.keywords().items() if name != "query_tokens"}
+        self.attention = sg.Attention(
+            **shape,
+            max_batch=size.rows,
+            max_length=size.max_length,
+            max_tokens=tokens,
+            device=device,
         )
         with sg.record(device) as self.graph:
             for i in range(LAYERS):
@@ -92,17 +111,21 @@ class Model:
         for array in arrays:
             fill_normal(array, next(self._seeds))
 
-    def error(self, lengths: HostArray, table: HostArray) -> float:
+    def error(self, step: Rows) -> float:
         """Of the last step against dense attention, with its new tokens as given and as stored."""
-        q, k, v = (each[:, :, None] for each in (self.q, self.k, self.v))
-        operands = q, self.k_pages, self.v_pages, table, lengths
+        # To the reference, each query is a row of its own that ends at that token.
+        count, rows = step.starts[-1], np.repeat(np.arange(len(step.lengths)), np.diff(step.starts))
+        lengths = step.lengths[rows] - (step.starts[rows + 1] - 1 - np.arange(count))
+        q, k, v = (each[:, :count, None] for each in (self.q, self.k, self.v))
+        operands = q, self.k_pages, self.v_pages, step.table[rows], lengths
         expected = expected_output(*operands, new_k=k, new_v=v), expected_output(*operands)
-        return max(worst_error(self.out.numpy(), each) for each in expected)
+        return max(worst_error(self.out[:, :count].numpy(), each) for each in expected)
 
 
 @dataclass
 class Step:
     rows: int
+    queries: int
     tokens: int
     host_us: float
     span: tuple[Event, Event] | None  # on a GPU
@@ -112,17 +135,19 @@ class Step:
         return self.span[1].microseconds_since(self.span[0]) if self.span else self.host_us
 
 
-def _decode_step(model: Model, lengths: HostArray, table: HostArray, device: Device) -> Step:
+def _run_step(model: Model, rows: Rows, device: Device) -> Step:
     span = (Event(device, timing=True), Event(device, timing=True)) if device.is_gpu else None
     if span:
         span[0].record(NATIVE.current_stream(device))
     start = time.perf_counter()
-    model.attention.update(lengths, table)
+    model.attention.update(*rows)
     model.graph.replay()
     host_us = 1e6 * (time.perf_counter() - start)
     if span:
         span[1].record(NATIVE.current_stream(device))
-    return Step(int(np.count_nonzero(lengths)), int(lengths.sum()), host_us, span)
+    sizes = np.count_nonzero(rows.lengths), rows.starts[-1], rows.lengths.sum()
+    live, queries, tokens = map(int, sizes)
+    return Step(live, queries, tokens, host_us, span)
 
 
 def _print_figures(steps: list[Step], size: Size, device: Device) -> None:
@@ -132,6 +157,8 @@ def _print_figures(steps: list[Step], size: Size, device: Device) -> None:
     host_us = statistics.median(step.host_us for step in steps)
     host_work = "update and replay" if device.is_gpu else "the same: the CPU device works at once"
     print(f"Batch      {min(rows)} to {max(rows)} rows, {read / len(steps) / 1e6:,.1f} MB a step")
+    mixed = [step.queries for step in steps if step.queries > step.rows]
+    print(f"Mixed      {len(mixed)} steps had a prompt's chunk, and up to {max(mixed)} queries")
     print(f"Step time  {statistics.median(times):,.0f} us (median)")
     print(f"Host time  {host_us:,.1f} us a step ({host_work})")
     print(f"Bandwidth  {read / sum(times) / 1e3:,.1f} GB/s of keys and values")
@@ -141,7 +168,7 @@ def demo(
     device: DeviceOption = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Default: 256, or 16 on a CPU.")] = None,
 ) -> None:
-    """Run a 32-layer decode loop on one recording, check it, and time it."""
+    """Run 32 layers of decodes and prompts on one recording, check it, and time it."""
     place = choose_device(device)
     size = GPU_SIZE if place.is_gpu else CPU_SIZE
     count, requests = steps or size.steps, Requests(size)
@@ -152,13 +179,13 @@ def demo(
     checked = {math.ceil(count * (n + 1) / CHECKS) - 1 for n in range(CHECKS)}
     done, error = [], 0.0
     for step in range(count):
-        lengths, table = requests.advance()
+        rows = requests.advance()
         model.randomise(model.q, model.k, model.v)
         if step in checked:
             model.out.fill(math.nan)
-        done.append(_decode_step(model, lengths, table, place))
+        done.append(_run_step(model, rows, place))
         if step in checked:
-            error = max(error, model.error(lengths, table))
+            error = max(error, model.error(rows))
     model.attention.check()
 
     sequences = f"{requests.joined} sequences joined and {requests.finished} finished"

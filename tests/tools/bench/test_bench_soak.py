@@ -6,9 +6,11 @@ import mmap
 import pytest
 
 import stepgraph as sg
-from stepgraph.tools.bench.results import load_report
-from stepgraph.tools.bench.suites import soak
+from stepgraph.runtime.cuda.device import get_device
+from stepgraph.tools.bench.results import WrongResult, load_report
+from stepgraph.tools.bench.suites.servers import MixedServer, Server
 
+from support.attention.mixed import prefixes_of
 from support.commands import command, output, refusal
 
 
@@ -21,6 +23,7 @@ def test_rows_join_fork_and_leave_and_memory_is_reported(device, tmp_path):
     assert (report.kind, report.complete) == ("soak", True)
     found = {each.name: each.value for each in report.measurements}
     assert 0 < found["soak: worst error of a sample"] < 1
+    assert 0 < found["mixed soak: worst error of a sample"] < 1
     assert f"soak: host memory growth over {replays:,} replays" in found
     assert (f"soak: GPU memory growth over {replays:,} replays" in found) == (device == "cuda")
 
@@ -40,15 +43,39 @@ def test_one_lost_call_is_noticed(device, monkeypatch, owner, name):
 
 
 @pytest.mark.slow
+def test_mixed_steps_find_prompts_that_the_pool_has_not_evicted(device):
+    server = MixedServer(get_device(device))
+    shared = 0
+    for _ in range(20):
+        server.run(200 if device == "cuda" else 10, 1, 23)
+        shared += device == "cuda" and bool(prefixes_of(server._attention))
+    assert bool(shared) == (device == "cuda")
+    assert min(server.counts[f"prompts {each}"] for each in ("new", "found", "evicted")) > 0
+
+
+@pytest.mark.slow
+def test_a_prefix_cache_that_gives_another_prompts_pages_is_noticed(monkeypatch):
+    match, first = sg.PagePool.match, []
+
+    def confused(pool, row, tokens):
+        first.append(tokens)
+        return match(pool, row, first[0])
+
+    monkeypatch.setattr(sg.PagePool, "match", confused)
+    with pytest.raises(WrongResult, match="against float64"):
+        MixedServer(get_device("cpu")).run(100, 1, 5)
+
+
+@pytest.mark.slow
 def test_a_leak_is_reported(monkeypatch, tmp_path):
-    run, leaked, file = soak._Server.run, [], tmp_path / "soak.json"
+    run, leaked, file = Server.run, [], tmp_path / "soak.json"
 
     def leaking(*given):
         leaked.append(mmap.mmap(-1, 4_000_000))  # the heap may hold this much free already
         leaked[-1].write(bytes(4_000_000))
         run(*given)
 
-    monkeypatch.setattr(soak._Server, "run", leaking)
+    monkeypatch.setattr(Server, "run", leaking)
     output("bench", "soak", "--device", "cpu", "--replays", 2, "--json", file)
     growth = load_report(file).measurements[1]
     assert growth.value > growth.bar

@@ -16,7 +16,7 @@ def test_it_checks_its_result_and_prints_its_figures(device, monkeypatch):
     recordings, record = [], sg.record
     monkeypatch.setattr(sg, "record", lambda place: recordings.append(place) or record(place))
     text = output("demo", "--device", device, *(("--steps", 4) if device == "cpu" else ()))
-    for label in "Step time", "Host time", "Bandwidth":
+    for label in "Mixed", "Step time", "Host time", "Bandwidth":
         assert re.search(rf"^{label} +\d", text, re.MULTILINE)
     assert "32 layers" in text
     assert 0 < float(re.search(r"passed: worst error ([\d.]+)%", text)[1]) < 1
@@ -43,7 +43,11 @@ def test_a_replay_that_does_nothing_fails_and_gets_no_figures(device, monkeypatc
 @pytest.mark.parametrize("size", [demo.CPU_SIZE, demo.GPU_SIZE], ids=["cpu size", "gpu size"])
 def test_sequences_join_grow_and_finish_within_the_limits(size):
     requests = demo.Requests(size)
-    lengths = np.array([requests.advance()[0] for _ in range(size.steps)])
+    steps = [requests.advance() for _ in range(size.steps)]
+    lengths, counts = np.array([x.lengths for x in steps]), np.diff([x.starts for x in steps])
+    assert ((counts == 1).any(1) & (counts > 1).any(1)).any()
+    assert (counts <= lengths).all()
+    assert counts.sum(1).max() <= size.rows + size.max_chunk
     assert requests.joined > size.rows
     assert requests.finished > 0
     assert (np.diff(lengths, axis=0) == 1).any()
