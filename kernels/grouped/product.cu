@@ -191,13 +191,18 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
   if (args.follows_routing) wait_for_previous();
   const GroupedBlock<S> block{args, own_tile<S>(args), slots, sources, row_scales};
   if (!block.tile.rows) return wait_then_release();
+  // Loads return in order. With no wait ahead, the inputs should not queue behind a whole ring.
+  const int early = args.follows_routing ? 1 : S::kStages;
 #pragma unroll 1
-  for (int i = 0; i < S::kStages; ++i) block.load_weights(ring + i * S::kStageBytes, i * S::kDepth);
+  for (int i = 0; i < early; ++i) block.load_weights(ring + i * S::kStageBytes, i * S::kDepth);
   block.prefetch_vectors();
   block.find_rows();
   wait_then_release();
 #pragma unroll 1
-  for (int i = 0; i < S::kStages; ++i) block.load_inputs(ring + i * S::kStageBytes, i * S::kDepth);
+  for (int i = 0; i < S::kStages; ++i) {
+    if (i >= early) block.load_weights(ring + i * S::kStageBytes, i * S::kDepth);
+    block.load_inputs(ring + i * S::kStageBytes, i * S::kDepth);
+  }
   block.find_row_scales();
 
   GroupedSums<S> sums;

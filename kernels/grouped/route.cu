@@ -38,8 +38,8 @@ inline unsigned key_of(float logit) {
 
 inline float logit_of(unsigned key) { return __uint_as_float(key >> 31 ? key ^ 0x80000000 : ~key); }
 
-// Of equal logits, the first expert wins.
-inline void choose(const RouteArguments& args, int token) {
+// Returns the lane's choice. Of equal logits, the first expert wins.
+inline int choose(const RouteArguments& args, int token) {
   const int lane = threadIdx.x % 32, length = __ldcg(args.lengths + token);
   float logits[kLaneExperts];
   unsigned keys[kLaneExperts];
@@ -68,9 +68,10 @@ inline void choose(const RouteArguments& args, int token) {
 #pragma unroll
   for (const float each : logits) all += __expf(each - largest);
   const float total = sum_lanes(args.normalised ? weight : all);
-  if (lane >= args.top_k) return;
+  if (lane >= args.top_k) return -1;
   args.choices[token * args.top_k + lane] = length > 0 ? expert : -1;
   args.shares[token * args.top_k + lane] = length > 0 ? weight / total : 0;
+  return length > 0 ? expert : -1;
 }
 
 // The sum over the lanes before this one.
@@ -84,16 +85,27 @@ inline int sum_before(int value) {
   return sum - value;
 }
 
+// Calls `visit(slot, expert)` for this thread's share of the choices. If this launch has made them,
+// that is the thread's `own`, which spares it a trip to memory.
+template <class Visit>
+void each_choice(const RouteArguments& args, int own, Visit visit) {
+  if (args.chooses) {
+    if (own >= 0) visit(threadIdx.x / 32 * args.top_k + threadIdx.x % 32, own);
+    return;
+  }
+#pragma unroll 4
+  for (int slot = threadIdx.x; slot < args.tokens * args.top_k; slot += blockDim.x) {
+    if (const int expert = __ldcg(args.choices + slot); expert >= 0) visit(slot, expert);
+  }
+}
+
 // A counting sort, in which thread e looks after expert e.
-inline void sort(const RouteArguments& args) {
+inline void sort(const RouteArguments& args, int own) {
   __shared__ int cursors[kMaxExperts], warp_slots[32], warp_tiles[32], warp_experts[32];
-  const int slots = args.tokens * args.top_k, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   if (threadIdx.x < kMaxExperts) cursors[threadIdx.x] = 0;
   __syncthreads();
-#pragma unroll 4
-  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-    if (const int expert = __ldcg(args.choices + slot); expert >= 0) atomicAdd(cursors + expert, 1);
-  }
+  each_choice(args, own, [&](int, int expert) { atomicAdd(cursors + expert, 1); });
   __syncthreads();
 
   const int count = threadIdx.x < kMaxExperts ? cursors[threadIdx.x] : 0;
@@ -121,19 +133,16 @@ inline void sort(const RouteArguments& args) {
     args.tiles[i] = {0, 0, 0};
   }
   __syncthreads();
-#pragma unroll 4
-  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-    const int expert = __ldcg(args.choices + slot);
-    if (expert >= 0) args.order[atomicAdd(cursors + expert, 1)] = slot;
-  }
+  each_choice(args, own,
+              [&](int slot, int expert) { args.order[atomicAdd(cursors + expert, 1)] = slot; });
 }
 
 template <class Config>
 __global__ void __launch_bounds__(1024) route(const __grid_constant__ RouteArguments args) {
   wait_then_release();
   const int token = 32 * blockIdx.x + threadIdx.x / 32;
-  if (args.chooses && token < args.tokens) choose(args, token);
-  if (args.sorts) sort(args);
+  const int own = args.chooses && token < args.tokens ? choose(args, token) : -1;
+  if (args.sorts) sort(args, own);
 }
 
 }  // namespace stepgraph

@@ -22,6 +22,7 @@ struct GemvArguments {
   int pass_features;
   int lead;  // the next kernel may start once this many stages are left
   int following_spans;
+  int prefetch_bytes;  // of each
 };
 
 template <class Config>
@@ -186,7 +187,7 @@ void store_squares(const Epilogue& epilogue, float (&squares)[S::kPairs]) {
   });
 }
 
-// Brings a quarter of each span of the next GEMV's weights into L2, while memory would idle.
+// Brings the start of each span of the next GEMV's weights into L2, while memory would idle.
 // Spread like this, they leave it something to read from memory throughout.
 template <class S>
 void prefetch_following(const GemvArguments& args) {
@@ -195,7 +196,7 @@ void prefetch_following(const GemvArguments& args) {
   if (span >= args.following_spans) return;
   asm volatile(
       "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.following + span * S::kSpanBytes),
-      "n"(S::kSpanBytes / 4));
+      "r"(args.prefetch_bytes));
 #endif
 }
 

@@ -24,6 +24,8 @@ _LEAD_STAGES = 2  # how long before a block's last load the next kernel may star
 _FEW_ROWS = 8  # with more, the inputs take much of the ring
 _MAX_RING_BYTES = 200 << 10
 _SPAN_BYTES, _MAX_SPANS, _PREFETCH_LEAD = 16 << 10, 1024, 4  # see prefetch_following
+# Of each span. Memory idles for longer while experts are chosen than around attention.
+PREFETCH_BYTES, ROUTED_PREFETCH_BYTES = 4 << 10, 12 << 10
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ def gemv_launch(
     lengths: Strided,
     epilogue: Epilogue,
     following: Strided | None = None,
+    prefetch_bytes: int = PREFETCH_BYTES,
 ) -> Launch:
     """Part of `following`, the next GEMV's weights, is fetched ahead."""
     device, (features, depth) = weights.place, weights.shape
@@ -96,6 +99,7 @@ def gemv_launch(
         epilogue=epilogue.struct(features),
         depth_bytes=depth * weights.dtype.itemsize,
         pass_features=pass_features,
+        prefetch_bytes=prefetch_bytes,
         lead=tiling.stages + _LEAD_STAGES,
     )
     if following is not None:

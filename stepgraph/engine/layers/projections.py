@@ -8,7 +8,13 @@ from stepgraph.engine.loading.architecture import Architecture
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.kernels.model.epilogue import Epilogue, EpilogueKind
 from stepgraph.kernels.model.gemm import Gemm
-from stepgraph.kernels.model.gemv import choose_tiling, gemv_launch, gemv_template
+from stepgraph.kernels.model.gemv import (
+    PREFETCH_BYTES,
+    ROUTED_PREFETCH_BYTES,
+    choose_tiling,
+    gemv_launch,
+    gemv_template,
+)
 from stepgraph.kernels.model.launch import epilogue_launch, epilogue_template
 from stepgraph.runtime.arrays.array import Array, empty
 from stepgraph.runtime.arrays.dtypes import FLOAT32
@@ -44,10 +50,20 @@ class GemvProjections:
         self._weights, self._lengths = weights, lengths
         self._sums = empty((len(lengths), weights.architecture.qkv_width), FLOAT32, weights.device)
         # DRAM idles around attention, so the GEMV on either side of it prefetches for the next.
-        self._following = {
-            first.pointer: second
+        # It also idles during routing, when only the next layer's weights are known.
+        pairs = [
+            (*pair, PREFETCH_BYTES)
             for each in weights.layers
-            for first, second in itertools.pairwise((each.qkv, each.output, each.gate_up))
+            for pair in itertools.pairwise((each.qkv, each.output, each.gate_up))
+        ]
+        pairs += [
+            (each.output, after.qkv, ROUTED_PREFETCH_BYTES)
+            for each, after in itertools.pairwise(weights.layers)
+            if each.router is not None
+        ]
+        self._following = {
+            first.pointer: (second, size)
+            for first, second, size in pairs
             if isinstance(first, Array) and isinstance(second, Array)
         }
 
@@ -73,8 +89,8 @@ class GemvProjections:
     def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
         fused = epilogue.head_norm_weights is None  # QK norm needs whole heads
         own = epilogue if fused else Epilogue(EpilogueKind.STORE, self._sums)
-        following = self._following.get(weights.pointer)
-        queue.submit(gemv_launch(weights, inputs, self._lengths, own, following))
+        following = self._following.get(weights.pointer, (None, 0))
+        queue.submit(gemv_launch(weights, inputs, self._lengths, own, *following))
         if not fused:
             queue.submit(epilogue_launch(self._sums, epilogue))
 
