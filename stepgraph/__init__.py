@@ -8,6 +8,7 @@ from stepgraph.engine.request import Request
 from stepgraph.graphs.attention.backward import dense_attention_backward, prefill_backward
 from stepgraph.graphs.attention.decode import DecodeAttention, decode, workspace_size
 from stepgraph.graphs.attention.mixed import Attention
+from stepgraph.graphs.attention.page_lists import PageLists
 from stepgraph.graphs.attention.planned import StepError
 from stepgraph.graphs.attention.prefill import PrefillAttention, dense_attention, prefill
 from stepgraph.graphs.attention.sparse import sparse_attention
@@ -74,6 +75,7 @@ __all__ = [
     "Model",
     "Node",
     "OutOfPages",
+    "PageLists",
     "PagePool",
     "PrefillAttention",
     "Profile",

@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from stepgraph.graphs.attention.page_lists import PageLists, listed_table
 from stepgraph.graphs.attention.step import Step
 from stepgraph.graphs.attention.update import Updater
 from stepgraph.graphs.checks import Indices
 from stepgraph.kernels.attention.step import PlanState
 from stepgraph.runtime.arrays.array import Array, clear_now
+from stepgraph.runtime.arrays.dtypes import INT32
 from stepgraph.runtime.arrays.libraries import CUPY, TORCH, Library
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.arrays.views import is_tensor
@@ -58,6 +60,18 @@ class PlannedAttention:
     def device(self) -> str:
         return self._device.name
 
+    @property
+    def block_table(self) -> Array:
+        """A read-only view of the device's own table, int32 [max_batch, columns].
+
+        It changes with each `update`. Entries outside the table that was given hold anything.
+        """
+        self._check_open()
+        shape = self._geometry.max_batch, self._geometry.table_columns
+        table = self._state.sections["table"].part(0, shape, INT32)
+        table.writable = False
+        return Array.of(table)
+
     def check(self) -> None:
         """Waits for its work, and raises `StepError` if a row was bad since the last check."""
         self._check_open()
@@ -95,6 +109,8 @@ class PlannedAttention:
         if (handle := direct_stream(self._device, stream, self._library)) is None:
             return False
         if type(lengths) is np.ndarray:
+            if type(table) is PageLists:
+                table = listed_table(table, self._device)
             return self._updater.update_if_plain(handle, lengths, table, starts)
         return self._updater.update_if_like_last(handle, (lengths, table, starts))
 

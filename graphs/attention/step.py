@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepgraph.graphs.attention.page_lists import ListedTable, PageLists, listed_table
 from stepgraph.graphs.checks import Indices, Upload, check_range, checked_indices, on_device
 from stepgraph.kernels.attention.geometry import Geometry
 from stepgraph.kernels.attention.mask import key_range, make_mask
@@ -23,6 +24,8 @@ class Step(NamedTuple):
         self, upload: Upload, state: PlanState
     ) -> tuple[Strided, Strided | None, Strided | None]:
         """The arguments of `state.launch`. In a capture, arrays on the host are refused."""
+        if isinstance(self.table, ListedTable):
+            raise ValueError("PageLists on the device is only for an update outside a recording")
         lengths = on_device(upload, self.lengths, "lengths")
         table = None if self.table is None else on_device(upload, self.table, "block_table")
         if self.queries is None:
@@ -31,9 +34,13 @@ class Step(NamedTuple):
 
 
 def checked_step(device: Device, lengths: Any, table: Any, counts: Any = None) -> Step:
+    if isinstance(table, PageLists):
+        table = listed_table(table, device)
+    elif table is not None:
+        table = checked_indices(table, "block_table", device, axes=2)
     step = Step(
         checked_indices(lengths, "lengths", device),
-        None if table is None else checked_indices(table, "block_table", device, axes=2),
+        table,
         None if counts is None else checked_indices(counts, "query_counts", device),
     )
     if step.queries is not None and step.queries.shape != step.lengths.shape:

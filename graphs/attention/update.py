@@ -1,8 +1,7 @@
 """Carries a step's arguments to the device and plans. This is the per-step host path.
 
-It is one launch, and one more with `key_ranges`.
- The usual step, a few hundred lengths and a few new pages, travels by
-value in the kernel's arguments. Whatever is larger goes through the ring.
+It is one launch, and one more with `key_ranges`. The usual step, a few hundred lengths and a few
+new pages, travels by value in the kernel's arguments. Whatever is larger goes through the ring.
 """
 
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stepgraph.graphs.attention.mirror import Mirror
+from stepgraph.graphs.attention.page_lists import ListedTable
 from stepgraph.graphs.attention.ring import Ring
 from stepgraph.graphs.attention.step import Step, check_limits, length_limit
 from stepgraph.graphs.checks import Indices, on_device
@@ -18,7 +18,7 @@ from stepgraph.kernels.attention.step import PlanState
 from stepgraph.kernels.common.operands import INDEX_DTYPES, KINDS, VectorView
 from stepgraph.kernels.ranges.launch import with_key_ranges
 from stepgraph.runtime.arrays.dtypes import INT32, INT64, HostArray
-from stepgraph.runtime.arrays.libraries import FOREIGN
+from stepgraph.runtime.arrays.libraries import FOREIGN, TORCH
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.arrays.views import is_tensor
 from stepgraph.runtime.launch import Launch
@@ -86,7 +86,9 @@ class Updater:
         """
         shape = self._table_shape
         if table is not None:
-            if type(table) is not np.ndarray or table.ndim != 2 or table.dtype not in _KINDS:
+            dense = type(table) is np.ndarray and table.ndim == 2 and table.dtype in _KINDS
+            # A tensor's lifetime is left to PyTorch, as in `update_if_like_last`.
+            if not dense and (type(table) is not ListedTable or table.library is not TORCH):
                 return False
             shape = table.shape
         unsigned = _UNSIGNED.get(lengths.dtype)
@@ -175,7 +177,9 @@ class Updater:
             self._change.given = 0
         else:
             self._table_shape = _NO_TABLE  # an interrupt leaves it unknown which the device holds
-            if isinstance(table, Strided):
+            if type(table) is ListedTable:
+                self._stage_lists(table, stream)
+            elif isinstance(table, Strided):
                 self._mirror.forget()
                 args.table = whole_table(table, self._columns)
             else:
@@ -207,11 +211,20 @@ class Updater:
             return VectorView(given.pointer, given.strides[0], _KINDS[given.dtype])
         return VectorView(self._ring.write(given, stream), given.itemsize, _KINDS[given.dtype])
 
+    def _stage_lists(self, table: ListedTable, stream: int) -> None:
+        change, whole, (rows, width) = self._change, self._whole, table.shape
+        self._mirror.forget()
+        change.given, change.rows, change.width = 1, rows, min(width, self._columns)
+        change.row_stride, change.row_starts = 0, self._ring.write(table.starts, stream)
+        whole.data = table.pointer or change.row_starts  # an empty list may have no address
+        whole.stride, whole.kind = table.strides[1], _KINDS[table.dtype]
+
     def _stage_table(self, table: HostArray, stream: int) -> None:
         change, whole = self._change, self._whole
         rows, width = table.shape
         width = min(width, self._columns)
         change.given, change.rows, change.width = 1, rows, width
+        change.row_starts = None
         changes = None if self._table_in_graph else self._mirror.changes(table, width)
         if changes is None:
             whole.data = self._ring.write(table[:, :width], stream)

@@ -40,9 +40,10 @@ struct TableChange {
   int given;  // 0: the table stays as it is
   int rows;   // with `width`, laid out as `table_shape`
   int width;
-  int count;             // of listed entries
-  VectorView whole;      // the first row; null if the entries are listed
-  long long row_stride;  // bytes
+  int count;                    // of listed entries
+  VectorView whole;             // the first row; null if the entries are listed
+  long long row_stride;         // bytes
+  const long long* row_starts;  // if not null, `whole` is all rows end to end, with these offsets
   // `count` ascending positions in the flattened table, as many pages, and for each row and the
   // end the index of its first position. Null: `few` holds the positions and pages.
   const long long* listed;
@@ -76,10 +77,16 @@ void store_row(const TableChange& change, int row, unsigned* pages) {
   const VectorView& whole = change.whole;
   if (whole.data) {
     const char* source = whole.data + row * change.row_stride;
+    int width = change.width;
+    if (change.row_starts) {
+      const long long start = change.row_starts[row];
+      source += start * whole.stride;
+      width = min(change.row_starts[row + 1] - start, 1ll * width);
+      for (int i = width + threadIdx.x; i < change.width; i += kThreads) pages[i] = page_id(-1);
+    }
     // A uint32 that is too large reads as a negative int.
-    return whole.kind == kInt64
-               ? copy_row<kThreads, long long>(source, whole.stride, change.width, pages)
-               : copy_row<kThreads, int>(source, whole.stride, change.width, pages);
+    return whole.kind == kInt64 ? copy_row<kThreads, long long>(source, whole.stride, width, pages)
+                                : copy_row<kThreads, int>(source, whole.stride, width, pages);
   }
   const long long* positions = change.listed ? change.listed : change.few;
   int first = 0, stop = change.count;

@@ -62,13 +62,25 @@ def errors_of(plan: Any) -> HostArray:
     return numpy_at(plan.errors, (plan.max_batch,), INT32)
 
 
+def _expanded(change: Any) -> HostArray:
+    starts, whole = numpy_at(change.row_starts, (change.rows + 1,), INT64), change.whole
+    listed = numpy_at(whole.data, (starts[-1],), KINDS[whole.kind], (whole.stride,))
+    places = starts[:-1, None] + np.arange(change.width)
+    pages, own = np.full(places.shape, -1, INT64), places < starts[1:, None]
+    pages[own] = listed[places[own]]
+    return pages
+
+
 def store_table(plan: Any, change: Any) -> None:
     shape = numpy_at(plan.table_shape, (2,), INT32)[:] = change.rows, change.width
     whole, count = change.whole, change.count
     if whole.data:
         where: Any = np.s_[: change.rows, : change.width]
         strides = change.row_stride, whole.stride
-        pages = numpy_at(whole.data, shape, KINDS[whole.kind], strides).astype(INT64)
+        if change.row_starts:
+            pages = _expanded(change)
+        else:
+            pages = numpy_at(whole.data, shape, KINDS[whole.kind], strides).astype(INT64)
     else:
         listed = change.listed or ctypes.addressof(change.few)
         positions, pages = numpy_at(listed, (2, count), INT64)

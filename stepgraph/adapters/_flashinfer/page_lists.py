@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import stepgraph as sg
 from stepgraph.adapters._numbers import check_readable
 from stepgraph.adapters._ragged import length_buckets
+from stepgraph.graphs.attention.page_lists import largest, widest_row
 from stepgraph.graphs.checks import check_range
+from stepgraph.kernels.common.operands import MAX_INT
 from stepgraph.runtime.arrays.dtypes import INT64, HostArray
 from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.runtime.scalars import checked_integer
@@ -31,7 +34,6 @@ class Names(NamedTuple):
 class Rows(NamedTuple):
     """A step's checked lists. The NumPy arrays are copies."""
 
-    indptr: Tensor
     indices: Tensor
     starts: HostArray  # the values of `indptr`
     lengths: HostArray
@@ -58,11 +60,9 @@ class Bucket(NamedTuple):
     def plan_on(self, attention: Any) -> None:
         attention.update(self.lengths, self.table, self.query_starts)
 
-
-def largest(values: HostArray) -> int:
-    """Of int64 values, or 0 if there are none. A negative one reads as a huge one."""
-    magnitudes = values.view(np.uint64)
-    return int(magnitudes.item(magnitudes.argmax())) if len(values) else 0  # faster than max()
+    def as_planned_on(self, attention: Any, page_size: int) -> "Bucket":
+        columns = max(ceil_div(self.longest, page_size), 1)
+        return self._replace(table=attention.block_table[: len(self.lengths), :columns])
 
 
 def check_vector(tensor: Tensor, name: str, size: int | None = None) -> None:
@@ -99,14 +99,6 @@ def read_vector(tensor: Tensor, name: str, size: int) -> HostArray:
     return _on_host(tensor, name)
 
 
-def _row_sizes(starts: HostArray, name: str, most: int, limit: str) -> HostArray:
-    sizes = starts[1:] - starts[:-1]
-    if largest(sizes) > most or not 0 <= starts.item(0) <= starts.item(-1) <= most:
-        check_range(starts, name, most, limit)
-        raise ValueError(f"{name} must not decrease, but does after entry {(sizes < 0).argmax()}")
-    return sizes
-
-
 def checked_rows(
     names: Names,
     indptr: Tensor,
@@ -120,7 +112,8 @@ def checked_rows(
     batch, size = count_rows(indptr, names.indptr), checked_integer(page_size, "page_size")
     check_vector(indices, names.indices)
     starts = _on_host(indptr, names.indptr)
-    pages = _row_sizes(starts, names.indptr, indices.numel(), f"the length of {names.indices}")
+    pages = starts[1:] - starts[:-1]
+    widest_row(starts, pages, names.indptr, indices.numel(), f"the length of {names.indices}")
     tokens = pages * size
     if last_page_len is not None:
         last = read_vector(last_page_len, names.last_page_len, batch)
@@ -139,14 +132,14 @@ def checked_rows(
         tokens = np.maximum(tokens + (last - size), 0)  # a row of no pages has no tokens
     if block_table is not None and block_table.ndim != 2:
         raise ValueError(f"block_tables must have two axes, got shape {tuple(block_table.shape)}")
-    return Rows(indptr, indices, starts, tokens, largest(tokens), size, block_table)
+    return Rows(indices, starts, tokens, largest(tokens), size, block_table)
 
 
 def with_queries(rows: Rows, qo_indptr: Tensor) -> Rows:
     starts = read_vector(qo_indptr, "qo_indptr", len(rows.starts))
     if starts[0]:
         raise ValueError(f"qo_indptr must begin with 0, got {starts[0]}")
-    _row_sizes(starts, "qo_indptr", np.iinfo(np.int32).max, "the largest int32")
+    widest_row(starts, starts[1:] - starts[:-1], "qo_indptr", MAX_INT, "the largest int32")
     return rows._replace(query_starts=starts)
 
 
@@ -156,29 +149,23 @@ def _upload(values: HostArray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _table(rows: Rows, longest: int, chosen: HostArray | None = None) -> Any:
-    """A new block table, made where the pages are listed. Its unused entries hold anything."""
-    indptr, indices, columns = rows.indptr, rows.indices, max(ceil_div(longest, rows.page_size), 1)
-    if rows.block_table is not None:
-        return rows.block_table[:, :columns].clone()
+def _gathered(rows: Rows, longest: int, chosen: HostArray) -> Any:
+    """A block table of some rows, made where the pages are listed. Unused entries hold anything."""
     if not longest:
-        return np.zeros((len(rows.lengths if chosen is None else chosen), 1), np.int32)
-    indices = as_index(indices)
+        return np.zeros((len(chosen), 1), np.int32)
+    indices, columns = as_index(rows.indices), ceil_div(longest, rows.page_size)
     if rows.starts.item(-2) + columns > indices.numel():
         indices = torch.cat((indices, indices[:columns]))  # for the last row's window
-    if chosen is None and indptr.device == indices.device:
-        firsts = as_index(indptr[:-1])
-    else:
-        firsts = _upload(
-            rows.starts[:-1] if chosen is None else rows.starts[chosen], indices.device
-        )
     # A row is the window of the list that begins at its first page, so one gather makes the table.
-    table = indices.unfold(0, columns, 1).index_select(0, firsts)
-    return table.numpy() if table.is_cpu else table  # `update` is quickest with NumPy's arrays
+    firsts = _upload(rows.starts[chosen], indices.device)
+    return indices.unfold(0, columns, 1).index_select(0, firsts)
 
 
 def whole_batch(rows: Rows) -> Bucket:
-    return Bucket(rows.lengths, rows.longest, _table(rows, rows.longest), rows.query_starts)
+    table: Any = sg.PageLists(rows.starts, rows.indices)
+    if rows.block_table is not None:
+        table = rows.block_table[:, : max(ceil_div(rows.longest, rows.page_size), 1)]
+    return Bucket(rows.lengths, rows.longest, table, rows.query_starts)
 
 
 def _bucket_of(rows: Rows, chosen: HostArray, device: torch.device) -> Bucket:
@@ -188,7 +175,9 @@ def _bucket_of(rows: Rows, chosen: HostArray, device: torch.device) -> Bucket:
         starts = np.concatenate(([0], counts.cumsum()))
         places = np.arange(starts[-1]) + (rows.query_starts[chosen] - starts[:-1]).repeat(counts)
     longest = largest(lengths)
-    return Bucket(lengths, longest, _table(rows, longest, chosen), starts, _upload(places, device))
+    return Bucket(
+        lengths, longest, _gathered(rows, longest, chosen), starts, _upload(places, device)
+    )
 
 
 def split_batch(rows: Rows, device: torch.device) -> list[Bucket]:

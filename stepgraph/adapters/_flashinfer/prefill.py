@@ -21,13 +21,13 @@ from stepgraph.adapters._flashinfer.page_lists import (
     Rows,
     check_vector,
     checked_rows,
-    largest,
     read_vector,
     with_queries,
 )
 from stepgraph.adapters._flashinfer.paged import PagedWrapper
 from stepgraph.adapters._flashinfer.pool import Limits
 from stepgraph.adapters._numbers import number
+from stepgraph.graphs.attention.page_lists import largest
 from stepgraph.runtime.scalars import checked_integer
 
 _NAMES = Names("paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")

@@ -112,7 +112,10 @@ class Wrapper:
         if (mask := scores.mask) not in self._planned:
             self._check_not_capturing("causal or window_left")
             shape = self._shape | mask_keywords(scores)
-            self._planned[mask] = self._objects(shape, buckets, self._fixed)
+            # The caller may have written to its lists since the plan.
+            planned = zip(buckets, self._planned[self._scores.mask], strict=True)
+            again = [x.as_planned_on(held.attention, shape["page_size"]) for x, held in planned]
+            self._planned[mask] = self._objects(shape, again, self._fixed)
         if self._lacks_slopes(scores):
             self._check_not_capturing("pos_encoding_mode")
             self._slopes = alibi_slopes(self._shape["query_heads"], self.device)

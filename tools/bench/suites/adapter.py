@@ -30,6 +30,8 @@ def _time_plan(library: Any, data: Tensors, *, graphs: bool) -> Timing:
     def plan(_: None) -> None:
         wrapper.plan(*lists, *sizes, q_data_type=data.q.dtype)
 
+    plan(None)
+    wrapper.run(data.q, data.caches[0])
     return time_host(plan, itertools.repeat(None), data.problem.device)
 
 
