@@ -6,7 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_PLAIN = {int, float, bool, type(None)}
+_PLAIN = {int, float, bool, str, torch.dtype, type(None)}
+
+
+def are_plain(values: tuple[Any, ...]) -> bool:
+    """Whether none of them is an array, or anything else that may change."""
+    return _PLAIN.issuperset(map(type, values))
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -85,5 +85,11 @@ def rotate(x, angles, interleaved):
 
 
 def assert_agree(call, adapter=flash_attn):
-    ours, theirs = call(adapter), call(importlib.import_module(REAL))
+    ours = call(adapter)
+    try:
+        theirs = call(importlib.import_module(REAL))
+    except RuntimeError as error:  # fa3-fwd has no windows and no pages; vLLM's fork has both
+        if "build does not support" not in str(error):
+            raise
+        pytest.xfail(str(error))
     assert_results(ours, (theirs[0], theirs[1].cpu()))

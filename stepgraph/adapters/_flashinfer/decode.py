@@ -101,6 +101,14 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         has_sinks: bool | None = None,
     ) -> None:
         """Plans a step. It waits for the GPU only to read `indptr` and the lengths from it."""
+        lists = {"indices": indices, "last_page_len": last_page_len, "indptr": indptr}
+        settings = (num_qo_heads, num_kv_heads, head_dim, page_size, pos_encoding_mode, window_left,
+                    logits_soft_cap, q_data_type, kv_data_type, o_data_type, data_type, sm_scale,
+                    block_tables, seq_lens, fixed_split_size, disable_split_kv, q_len_per_req,
+                    window_right, is_causal, use_token_head_sf, v_sf_swizzled,
+                    has_sinks)  # fmt: skip
+        if self._replan(settings, lists, non_blocking=non_blocking):
+            return
         refuse(use_token_head_sf=use_token_head_sf, v_sf_swizzled=v_sf_swizzled)
         scores = checked_scores(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         shape = self._checked_shape(
@@ -117,8 +125,9 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         check_vector(last_page_len, "last_page_len")
         given = indptr, indices, last_page_len
         rows = checked_rows(_NAMES, *given, shape["page_size"], seq_lens, block_tables)
-        lists = {"indices": indices, "last_page_len": last_page_len, "indptr": indptr}
-        self._plan_lists(shape, scores, rows, lists, has_sinks, non_blocking=non_blocking)
+        self._plan_lists(
+            shape, scores, rows, lists, has_sinks, non_blocking=non_blocking, settings=settings
+        )
 
     begin_forward = plan
 
@@ -265,6 +274,12 @@ def fast_decode_plan(
     It reads `global_override_indptr_cpu` in place of `indptr`. With pages of one token, it does not
     read `last_page_len` from the GPU.
     """
+    lists = {"indices": indices, "last_page_len": last_page_len, "indptr": indptr}
+    settings = (num_qo_heads, num_kv_heads, head_dim, page_size, pos_encoding_mode, window_left,
+                logits_soft_cap, q_data_type, kv_data_type, data_type, sm_scale, fixed_split_size,
+                disable_split_kv, q_len_per_req)  # fmt: skip
+    if global_override_indptr_cpu is None and self._replan(settings, lists, fill_buffers=False):
+        return
     scores = checked_scores(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
     shape = self._checked_shape(
         checked_heads(num_qo_heads, num_kv_heads, page_size),
@@ -274,7 +289,6 @@ def fast_decode_plan(
         disable_split_kv,
         q_len_per_req,
     )
-    lists = {"indices": indices, "last_page_len": last_page_len, "indptr": indptr}
     names, size = _NAMES, shape["page_size"]
     check_vector(last_page_len, "last_page_len")
     if global_override_indptr_cpu is not None:
@@ -282,4 +296,4 @@ def fast_decode_plan(
     check_vector(indptr, names.indptr, last_page_len.numel() + 1)
     last = last_page_len if size > 1 or last_page_len.is_cpu else None
     rows = checked_rows(names, indptr, indices, last, size)
-    self._plan_lists(shape, scores, rows, lists, None, fill_buffers=False)
+    self._plan_lists(shape, scores, rows, lists, None, fill_buffers=False, settings=settings)

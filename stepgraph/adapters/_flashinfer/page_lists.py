@@ -52,10 +52,13 @@ class Bucket(NamedTuple):
     """Rows that share a block table."""
 
     lengths: HostArray
-    longest: int
     table: Any
     query_starts: HostArray | None
     places: Tensor | None = None  # of its rows in a decode's q, else of its tokens; None for all
+
+    @property
+    def longest(self) -> int:
+        return largest(self.lengths)
 
     def plan_on(self, attention: Any) -> None:
         attention.update(self.lengths, self.table, self.query_starts)
@@ -165,7 +168,24 @@ def whole_batch(rows: Rows) -> Bucket:
     table: Any = sg.PageLists(rows.starts, rows.indices)
     if rows.block_table is not None:
         table = rows.block_table[:, : max(ceil_div(rows.longest, rows.page_size), 1)]
-    return Bucket(rows.lengths, rows.longest, table, rows.query_starts)
+    return Bucket(rows.lengths, table, rows.query_starts)
+
+
+def plain_batch(indptr: Any, indices: Any, last_page_len: Any, page_size: int) -> Bucket | None:
+    """The usual step, with int32 offsets on the host. What this does not check, `update` does."""
+    if not type(indptr) is type(indices) is type(last_page_len) is Tensor:
+        return None
+    if not (
+        indptr.is_cpu
+        and last_page_len.is_cpu
+        and indptr.dtype is last_page_len.dtype is torch.int32
+    ):
+        return None
+    starts, last = indptr.numpy().astype(INT64), last_page_len.numpy().astype(INT64)
+    if last.ndim != 1 or starts.shape != (len(last) + 1,) or largest(last) > page_size:
+        return None
+    lengths = np.maximum((starts[1:] - starts[:-1]) * page_size + (last - page_size), 0)
+    return Bucket(lengths, sg.PageLists(starts, indices), None)
 
 
 def _bucket_of(rows: Rows, chosen: HostArray, device: torch.device) -> Bucket:
@@ -174,9 +194,8 @@ def _bucket_of(rows: Rows, chosen: HostArray, device: torch.device) -> Bucket:
         counts = np.diff(rows.query_starts)[chosen]
         starts = np.concatenate(([0], counts.cumsum()))
         places = np.arange(starts[-1]) + (rows.query_starts[chosen] - starts[:-1]).repeat(counts)
-    longest = largest(lengths)
     return Bucket(
-        lengths, longest, _gathered(rows, longest, chosen), starts, _upload(places, device)
+        lengths, _gathered(rows, largest(lengths), chosen), starts, _upload(places, device)
     )
 
 

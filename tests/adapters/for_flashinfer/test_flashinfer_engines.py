@@ -86,6 +86,31 @@ def test_another_window_sees_the_lists_as_they_were_planned(device, as_table):
     verify(ours.forward_return_lse(q, cache, window_left=20), q, pages, decodes(LENGTHS), window=21)
 
 
+@pytest.mark.parametrize("graphs", [False, True])
+def test_steps_with_their_offsets_on_the_host(device, graphs):
+    """As vLLM plans. All but the first differ from the one before in their lists or one setting."""
+    pages, q, cache = setting(device, 20)
+    ours = decode_graph_wrapper(device, pages) if graphs else decode_wrapper(device)
+
+    def plan(lengths, scale, spoil=0):
+        indptr, indices, last = page_lists(pages, lengths)
+        lists = indptr.cpu(), indices, last.cpu() + spoil
+        ours.plan(*lists, *sizes(pages), **BFLOAT16, sm_scale=scale)
+
+    steps = LENGTHS, [17, 0, 3, 46], [18, 1, 4, 47], [19, 320, 5, 48], [1, 2, 3, 4], [2, 3, 4, 5]
+    for lengths, scale in zip(steps, [0.1] * 5 + [0.2], strict=True):
+        plan(lengths, scale)
+        with raises_naming("last_page_len"):
+            plan(lengths, scale, spoil=16)
+        verify(ours.run_return_lse(q, cache), q, pages, decodes(lengths), scale=scale)
+        result = ours.forward_return_lse(q, cache, window_left=7)
+        verify(result, q, pages, decodes(lengths), window=8)
+        if graphs:
+            assert torch.equal(
+                ours._buffers["paged_kv_indptr_buffer"], page_lists(pages, lengths)[0]
+            )
+
+
 def test_sglangs_steps(device):
     """Pages of one token, lists written straight into the buffers, and options for each layer."""
     pages, q, _ = setting(device, 45, 1)

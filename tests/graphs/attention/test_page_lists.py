@@ -6,7 +6,7 @@ import pytest
 import stepgraph as sg
 
 from support.arrays import host, put
-from support.attention.paths import Runner, on_paths, problem_for
+from support.attention.paths import Runner, on_paths
 from support.attention.problems import Problem
 from support.attention.variants import STANDARD
 
@@ -23,8 +23,10 @@ def lists_of(problem, dtype=np.int32):
 @on_paths("decode-object", "prefill-mixed")
 @pytest.mark.parametrize("where", ["host", "stepgraph", "torch"])
 def test_lists_and_dense_tables_take_turns(device, path, where, request):
-    problem = problem_for(path, [300, 70, 17])
-    layer, (indptr, indices) = Runner(path, problem, device).layer, lists_of(problem, np.int64)
+    problem = Problem(
+        [300, 70, 17] if "decode" in path else [(6, 300), (1, 70), (17, 17)], STANDARD
+    )
+    layer, (indptr, indices) = Runner(path, problem, device), lists_of(problem, np.int64)
     if where == "torch":
         indices = request.getfixturevalue("torch").tensor(indices, device=device).int()
     elif where == "stepgraph":

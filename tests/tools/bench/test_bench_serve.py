@@ -48,7 +48,9 @@ def test_a_run_is_checked_saved_and_shown_again(device, tmp_path):
 def test_ours_and_the_peers_that_need_no_compiling_agree_with_the_reference(device, name):
     place = get_device(device)
     peers = [peer for peer in find_peers([], place, SERVING_PEERS) if not peer.variant]
-    (result,) = serve.run_cases([STEPS[name].shrunk()], place, peers, 300)
+    # FlashMLA gives NaN for the shrunk drafts, whose rows are shorter than a page.
+    case = STEPS[name] if (device, name) == ("cuda", "mla16-draft4") else STEPS[name].shrunk()
+    (result,) = serve.run_cases([case], place, peers, 300)
     served = [peer.name for peer in peers if peer.serves(result.case)]
     assert list(result.cells) == ["floor", *serve.columns_of(result.case), *served]
     assert {column: cell.failure for column, cell in result.cells.items() if cell.failure} == {}
