@@ -7,8 +7,15 @@ from typing import NamedTuple
 from stepgraph.kernels.common.operands import KERNELS, TYPE_NAMES
 from stepgraph.kernels.grouped import cpu
 from stepgraph.kernels.grouped.formats import Matrix, WeightFormat
-from stepgraph.kernels.grouped.routing import ROW_TILE, Routing, most_tiles
-from stepgraph.kernels.grouped.tiling import FEW_ROWS, Shape, Tiling, choose_shape, choose_tiling
+from stepgraph.kernels.grouped.routing import MAX_EXPERTS, ROW_TILE, Routing, most_tiles
+from stepgraph.kernels.grouped.tiling import (
+    FEW_ROWS,
+    Shape,
+    Tiling,
+    choose_shape,
+    choose_tiling,
+    feature_blocks,
+)
 from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue
 from stepgraph.runtime.arrays.array import Array
 from stepgraph.runtime.arrays.dtypes import DType
@@ -37,6 +44,7 @@ def grouped_template(dtype: DType, stored: WeightFormat, tiling: Tiling) -> Temp
         "kFormat": stored,
         "kRows": shape.rows,
         "kFeatures": shape.features,
+        "kBlocks": tiling.blocks,
         "kWarps": shape.warps,
         "kWarpTiles": shape.warp_tiles,
         "kSliceDepth": tiling.slice_depth,
@@ -62,18 +70,22 @@ class Product:
 
     @property
     def shape(self) -> Shape:
-        share = self.top_k / self.weights.experts
-        return choose_shape(self.tokens, share, self.dtype, invariant=self.invariant)
+        weights = self.weights
+        plain = weights.experts == 1 and weights.encoding.format is WeightFormat.PLAIN
+        narrow, share = plain and weights.features <= MAX_EXPERTS, self.top_k / weights.experts
+        return choose_shape(self.tokens, share, self.dtype, invariant=self.invariant, narrow=narrow)
 
     @property
     def grid(self) -> tuple[int, int]:
         tiles = most_tiles(self.tokens * self.top_k, self.weights.experts, self.shape.rows)
-        return tiles, ceil_div(self.weights.features, self.shape.features)
+        properties = self.weights.values.place.properties
+        return tiles, feature_blocks(self.shape, tiles, self.weights.features, properties)
 
     @property
     def can_add(self) -> bool:
         """Whether it takes the epilogue that adds to the residual."""
-        return self.shape.rows <= FEW_ROWS and self.grid[1] <= SQUARE_PARTS
+        parts = ceil_div(self.weights.features, self.shape.features)
+        return self.shape.rows <= FEW_ROWS and parts <= SQUARE_PARTS
 
     @property
     def template(self) -> Template:

@@ -1,8 +1,9 @@
 // Grouped GEMM: each tile of rows times its own expert's weights [features, depth] transposed, in
 // any format of formats.cuh, and then an epilogue (epilogue.cuh). Without routing it is one matrix
-// for all rows. Grid: (tiles of rows, tiles of features).
+// for all rows. Grid: (tiles of rows, up to the tiles of features).
 //
-// A block streams its tile's whole depth through a ring of stages (stage.cuh). With few rows its
+// In a pass, a block streams the whole depth of a tile of features through a ring of stages
+// (stage.cuh). With few rows it makes several passes, across which the ring stays full, and its
 // warps split each stage's depth into slices, which are added in a fixed order, and with many they
 // split the features. It asks for its first weights before the previous kernel has ended, unless
 // that kernel makes the routing.
@@ -45,6 +46,19 @@ void each_chunk(Copy copy) {
   }
 }
 
+// A place in a block's sequence of stages.
+template <class S>
+struct StageCursor {
+  int first = blockIdx.y * S::kFeatures;  // feature
+  int start = 0;                          // in the depth
+
+  void advance(int depth) {
+    if ((start += S::kDepth) < depth) return;
+    start = 0;
+    first += gridDim.y * S::kFeatures;
+  }
+};
+
 template <class S>
 struct GroupedBlock {
   const GroupedArguments& args;
@@ -52,11 +66,12 @@ struct GroupedBlock {
   int (&slots)[S::kRows];
   int (&sources)[S::kRows];
   float (&row_scales)[S::kRows];
-  const int first = blockIdx.y * S::kFeatures, features = args.epilogue.features;
+  const int features = args.epilogue.features;
 
-  void load_weights(char* stage, int start) const {
+  void load_weights(char* stage, StageCursor<S> cursor) const {
     using L = typename S::WeightLines;
-    if (start >= args.depth) return;
+    const int first = cursor.first, start = cursor.start;
+    if (first >= features) return;
     const int pitch = args.depth * S::Format::kBits / 8, at = start * S::Format::kBits / 8;
     const char* source = args.weights + (1ll * tile.expert * features + first) * pitch + at;
     each_chunk<S, S::kFeatures, L::kChunks>([&](int line, int chunk) {
@@ -69,10 +84,10 @@ struct GroupedBlock {
         copy_or_zero(*reinterpret_cast<uint4*>(target), own, valid);
       }
     });
-    if constexpr (S::kFormat != kPlain) load_scales(stage, start);
+    if constexpr (S::kFormat != kPlain) load_scales(stage, first, start);
   }
 
-  void load_scales(char* stage, int start) const {
+  void load_scales(char* stage, int first, int start) const {
     constexpr int kBytes = S::Format::kScaleBytes;
     each_chunk<S, S::kDepth / S::kRun, S::kRunBytes / 16>([&](int run, int chunk) {
       const int at = start + run * S::kRun, feature = first + 16 / kBytes * chunk;
@@ -85,10 +100,10 @@ struct GroupedBlock {
   }
 
   // Ends the stage's group of copies.
-  void load_inputs(char* stage, int start) const {
+  void load_inputs(char* stage, StageCursor<S> cursor) const {
     using L = typename S::InputLines;
-    const int pitch = args.depth * sizeof(typename S::T), at = start * sizeof(typename S::T);
-    if (start < args.depth) {
+    const int pitch = args.depth * sizeof(typename S::T), at = cursor.start * sizeof(typename S::T);
+    if (cursor.first < features) {
       each_chunk<S, S::kRows, L::kChunks>([&](int row, int chunk) {
         copy_or_zero(*reinterpret_cast<uint4*>(stage + S::kInputsAt + L::offset(row, 16 * chunk)),
                      args.inputs + 1ll * sources[row] * pitch + at + 16 * chunk,
@@ -100,8 +115,8 @@ struct GroupedBlock {
 
   // They are needed last, when nothing would hide a read from memory.
   void prefetch_vectors() const {
-    const int feature = first + 32 * threadIdx.x;
-    if (threadIdx.x >= S::kFeatures / 32 || feature >= features) return;
+    const int feature = blockIdx.y * S::kFeatures + 32 * threadIdx.x;
+    if (32 * threadIdx.x >= S::kFeatures || feature >= features) return;
     const float* const vector =
         args.bias ? args.bias + tile.expert * features : args.epilogue.vector;
     if (vector) prefetch_to_l2(reinterpret_cast<const char*>(vector + feature));
@@ -126,17 +141,27 @@ struct GroupedBlock {
     }
   }
 
-  // Returns the sum of the pair's squares.
-  template <int kKind>
-  float finish_pair(const typename S::Slices& slices, int row, int own) const {
-    const Epilogue& epilogue = args.epilogue;
-    const int slot = slots[row], feature = first + own;
-    Pair<typename S::T, kKind> pair;
-    pair.fetch(epilogue, slot, feature);
-    if (kKind != kAdd && args.bias) {
+  // Starts loading what the epilogue needs for a pair, if that exists.
+  Pair<typename S::T, kRotate> fetch_pair(int row, int feature) const {
+    Pair<typename S::T, kRotate> pair;
+    if (row >= tile.rows || feature >= features) return pair;
+    if (args.kind == kAdd) {
+      Pair<typename S::T, kAdd> added;
+      added.fetch(args.epilogue, slots[row], feature);
+      return {added.vector, added.other};
+    }
+    if (args.kind == kRotate) pair.fetch(args.epilogue, slots[row], feature);
+    if (args.bias) {
       const float* const bias = args.bias + tile.expert * features;
       pair.vector = {__ldg(bias + feature), __ldg(bias + min(feature + 1, features - 1))};
     }
+    return pair;
+  }
+
+  // Returns the sum of the pair's squares.
+  template <int kKind>
+  float finish_pair(const Pair<typename S::T, kKind>& pair, const typename S::Slices& slices,
+                    int row, int first, int own) const {
     float2 total = {0, 0};
 #pragma unroll
     for (const auto& slice : slices) {
@@ -150,22 +175,26 @@ struct GroupedBlock {
       const float up = fabsf(value.y) > args.limit ? copysignf(args.limit, value.y) : value.y;
       value = {gate * args.slope, __fdividef(up + 1, args.slope)};
     }
-    pair.store(epilogue, slot, feature, value);
+    pair.store(args.epilogue, slots[row], first + own, value);
     return value.x * value.x + value.y * value.y;
   }
 
   // Not unrolled, so that every row takes the very same instructions.
   template <int kKind>
-  void finish(const typename S::Slices& slices) const {
+  void finish(const typename S::Slices& slices, int first,
+              Pair<typename S::T, kRotate> held) const {
 #pragma unroll 1
     for (int i = 0; i < tile.rows * S::kFeatures; i += 2 * S::kThreads) {
       const int row = (i + 2 * threadIdx.x) / S::kFeatures, own = 2 * threadIdx.x % S::kFeatures;
       float squares = 0;
-      if (row < tile.rows && first + own < features) squares = finish_pair<kKind>(slices, row, own);
+      if constexpr (!S::kFewPairs) held = fetch_pair(row, first + own);
+      if (row < tile.rows && first + own < features) {
+        squares = finish_pair<kKind>({held.vector, held.other}, slices, row, first, own);
+      }
       if constexpr (kKind == kAdd && S::kFeatures <= 64) {
         squares = sum_lanes<S::kFeatures / 2>(squares);
         if (row < tile.rows && !own)
-          args.epilogue.squares[slots[row] * kSquareParts + blockIdx.y] = squares;
+          args.epilogue.squares[slots[row] * kSquareParts + first / S::kFeatures] = squares;
       }
     }
   }
@@ -180,7 +209,7 @@ RowTile own_tile(const GroupedArguments& args) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(32 * Config::kWarps, 2)
+__global__ void __launch_bounds__(32 * Config::kWarps, Config::kBlocks)
     grouped(const __grid_constant__ GroupedArguments args) {
   using S = GroupedShape<Config>;
   static_assert(2 * S::kThreads % S::kFeatures == 0 && S::kRows <= S::kThreads);
@@ -193,39 +222,60 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
   if (!block.tile.rows) return wait_then_release();
   // Loads return in order. With no wait ahead, the inputs should not queue behind a whole ring.
   const int early = args.follows_routing ? 1 : S::kStages;
+  StageCursor<S> cursor;
 #pragma unroll 1
-  for (int i = 0; i < early; ++i) block.load_weights(ring + i * S::kStageBytes, i * S::kDepth);
+  for (int i = 0; i < early; ++i, cursor.advance(args.depth)) {
+    block.load_weights(ring + i * S::kStageBytes, cursor);
+  }
   block.prefetch_vectors();
   block.find_rows();
   wait_then_release();
+  cursor = {};
 #pragma unroll 1
-  for (int i = 0; i < S::kStages; ++i) {
-    if (i >= early) block.load_weights(ring + i * S::kStageBytes, i * S::kDepth);
-    block.load_inputs(ring + i * S::kStageBytes, i * S::kDepth);
+  for (int i = 0; i < S::kStages; ++i, cursor.advance(args.depth)) {
+    if (i >= early) block.load_weights(ring + i * S::kStageBytes, cursor);
+    block.load_inputs(ring + i * S::kStageBytes, cursor);
   }
-  block.find_row_scales();
 
-  GroupedSums<S> sums;
   char* stage = ring;
-#pragma unroll 1
-  for (int start = 0; start < args.depth; start += S::kDepth) {
-    cute::cp_async_wait<S::kStages - 1>();
-    __syncthreads();
-    sums.add(stage, args.depth - start);
-    __syncthreads();
-    block.load_weights(stage, start + S::kStages * S::kDepth);
-    block.load_inputs(stage, start + S::kStages * S::kDepth);
+  const auto refill = [&] {
+    block.load_weights(stage, cursor);
+    block.load_inputs(stage, cursor);
+    cursor.advance(args.depth);
     stage = stage == ring + (S::kStages - 1) * S::kStageBytes ? ring : stage + S::kStageBytes;
-  }
+  };
+#pragma unroll 1
+  for (int first = blockIdx.y * S::kFeatures;;) {
+    // Asked for now, since at the end of the pass it would wait behind a whole ring.
+    Pair<typename S::T, kRotate> held;
+    if constexpr (S::kFewPairs) {
+      held =
+          block.fetch_pair(2 * threadIdx.x / S::kFeatures, first + 2 * threadIdx.x % S::kFeatures);
+    }
+    if (first == blockIdx.y * S::kFeatures) block.find_row_scales();
+    GroupedSums<S> sums;
+#pragma unroll 1
+    for (int left = args.depth;; left -= S::kDepth) {
+      cute::cp_async_wait<S::kStages - 1>();
+      __syncthreads();
+      sums.add(stage, left);
+      __syncthreads();
+      if (left <= S::kDepth) break;
+      refill();
+    }
 
-  auto& slices = *reinterpret_cast<typename S::Slices*>(ring);
-  sums.store(slices);
-  __syncthreads();
-  if (args.kind == kStore) block.template finish<kStore>(slices);
-  if (args.kind == kRotate) block.template finish<kRotate>(slices);
-  if (args.kind == kActivate) block.template finish<kActivate>(slices);
-  if (args.kind == kAdd) block.template finish<kAdd>(slices);
-  if (args.kind == kGelu) block.template finish<kGelu>(slices);
+    auto& slices = *reinterpret_cast<typename S::Slices*>(S::kFewPairs ? stage : ring);
+    sums.store(slices);
+    __syncthreads();
+    if (args.kind == kStore) block.template finish<kStore>(slices, first, held);
+    if (args.kind == kRotate) block.template finish<kRotate>(slices, first, held);
+    if (args.kind == kActivate) block.template finish<kActivate>(slices, first, held);
+    if (args.kind == kAdd) block.template finish<kAdd>(slices, first, held);
+    if (args.kind == kGelu) block.template finish<kGelu>(slices, first, held);
+    if (!S::kFewPairs || (first += gridDim.y * S::kFeatures) >= block.features) return;
+    __syncthreads();
+    refill();
+  }
 }
 
 }  // namespace stepgraph

@@ -43,7 +43,9 @@ struct GroupedShape : Config {
 
   // Padded, so that the elements of a fragment fall in different banks.
   using Slices = float[kSlices][Config::kRows][Config::kFeatures + 4];
-  static_assert(sizeof(Slices) <= Config::kStages * kStageBytes);
+  // Whether no thread has more than one pair of sums to finish. Only then are there several passes.
+  static constexpr bool kFewPairs = Config::kRows * Config::kFeatures <= 2 * kThreads;
+  static_assert(sizeof(Slices) <= (kFewPairs ? 1 : Config::kStages) * kStageBytes);
 };
 
 // Tensor cores would round float32 operands.

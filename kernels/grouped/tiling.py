@@ -1,6 +1,6 @@
-"""The block shapes of product.cu. They follow from its traffic, and have not been tuned."""
+"""The block shapes of product.cu. The constants were tuned on an H100."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stepgraph.kernels.grouped.formats import STEP, Encoding, WeightFormat
 from stepgraph.runtime.arrays.dtypes import FLOAT32, DType
@@ -12,6 +12,9 @@ _SLICE_BITS = 1024  # of each feature, for one warp in one stage
 _MAX_RUN = 128  # whose weights a warp holds widened
 _RING_BYTES = 74 << 10  # so that up to three blocks share an H100's SM
 _STATIC_BYTES = 1 << 10
+_BLOCKS = 2  # for each SM, of those that make several passes
+_RESIDENT = 2
+_ROUTED_PASSES = 4  # with several rows, whose tiles may be mostly empty
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class Shape:
     warps: int
     warp_tiles: int  # of 16 features
     max_slice: int  # in depth
+
+    @property
+    def few_pairs(self) -> bool:
+        """See stage.cuh."""
+        return self.rows * self.features <= 64 * self.warps
 
 
 _ONE, _EIGHT = Shape(1, 32, 8, 1, 256), Shape(8, 32, 8, 1, 256)
@@ -36,20 +44,36 @@ class Tiling:
     stages: int
     stage_bytes: int
     invariant: bool
+    blocks: int  # that an SM has registers for
 
 
-def choose_shape(rows: int, share: float, dtype: DType, *, invariant: bool) -> Shape:
+def choose_shape(
+    rows: int, share: float, dtype: DType, *, invariant: bool, narrow: bool = False
+) -> Shape:
     """An expert expects `share` of the rows. Up to FEW_ROWS, one tile holds all that it can get.
 
-    A shape fixes the order of a row's sums, so batch invariance keeps to one.
+    A shape fixes the order of a row's sums, so batch invariance keeps to one. A `narrow` matrix,
+    as a router is, takes smaller tiles, so that more blocks read it.
     """
     if dtype == FLOAT32:
         return _EXACT
     if invariant:
         return _MIDDLE
     if rows <= _EIGHT.rows:
-        return _ONE if rows == 1 else _EIGHT
+        shape = _ONE if rows == 1 else _EIGHT
+        return replace(shape, features=16, warps=8) if narrow else shape
     return _MIDDLE if rows * share <= FEW_ROWS else _WIDE
+
+
+def feature_blocks(shape: Shape, row_tiles: int, features: int, properties: Properties) -> int:
+    """The blocks of a tile of rows. With few rows, one wave of them makes all the passes."""
+    tiles = ceil_div(features, shape.features)
+    if not shape.few_pairs:
+        return tiles
+    passes = ceil_div(tiles, max(_BLOCKS * properties.multiprocessors // row_tiles, 1))
+    if shape.rows > 1 and row_tiles > 1:
+        passes = min(passes, _ROUTED_PASSES)
+    return ceil_div(tiles, passes)
 
 
 def choose_tiling(
@@ -69,7 +93,12 @@ def choose_tiling(
     scales = 0 if plain else depth // run * encoding.scale_dtype.itemsize
     size = shape.features * (depth * bits // 8 + scales) + shape.rows * depth * dtype.itemsize
     stages = max(_RING_BYTES // size, 2)
-    if blocks <= properties.multiprocessors and shape in (_ONE, _EIGHT):
+    if blocks <= properties.multiprocessors and shape.few_pairs and dtype != FLOAT32:
         room = properties.shared_bytes - _STATIC_BYTES
         stages = min(ceil_div(properties.shared_bytes // 2, size), room // size)
-    return Tiling(shape, slice_depth, run, stages, size, invariant)
+    resident = (
+        _RESIDENT
+        if shape.rows == 1 and blocks > properties.multiprocessors
+        else 16 // max(shape.warps, 8)
+    )
+    return Tiling(shape, slice_depth, run, stages, size, invariant, resident)

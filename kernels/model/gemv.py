@@ -25,7 +25,7 @@ _FEW_ROWS = 8  # with more, the inputs take much of the ring
 _MAX_RING_BYTES = 200 << 10
 _SPAN_BYTES, _MAX_SPANS, _PREFETCH_LEAD = 16 << 10, 1024, 4  # see prefetch_following
 # Of each span. Memory idles for longer while experts are chosen than around attention.
-PREFETCH_BYTES, ROUTED_PREFETCH_BYTES = 4 << 10, 12 << 10
+PREFETCH_BYTES, ROUTED_PREFETCH_BYTES = 4 << 10, 8 << 10
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def test_logits_that_are_not_finite_choose_real_experts_and_spoil_the_shares(dev
     assert np.isnan(routing.shares.numpy()).any(1).all()
 
 
-# Between them: every format, block shape and epilogue, rings that wrap, and ragged edges.
+# Between them: every format, shape and epilogue, rings that wrap, several passes, ragged edges.
 @pytest.mark.slow
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
@@ -118,7 +118,9 @@ def test_logits_that_are_not_finite_choose_real_experts_and_spoil_the_shares(dev
     [
         (Encoding(), BFLOAT16, EpilogueKind.STORE, 1, 7, 2312),
         (Encoding(), FLOAT32, EpilogueKind.GELU, 11, 40, 1032),
-        (Encoding(INT4, 128), BFLOAT16, EpilogueKind.ADD, 1, 72, 8352),
+        (Encoding(INT4, 128), BFLOAT16, EpilogueKind.ADD, 1, 328, 8352),
+        (Encoding(INT4, 128), BFLOAT16, EpilogueKind.ROTATE, 1, 19000, 1152),
+        (Encoding(FP8, 128), BFLOAT16, EpilogueKind.ACTIVATE, 7, 19000, 160),
         (Encoding(INT4, 32), BFLOAT16, EpilogueKind.ROTATE, 70, 144, 416),
         (Encoding(INT4, 64), FLOAT32, EpilogueKind.STORE, 3, 33, 160),
         (Encoding(FP8, WHOLE), BFLOAT16, EpilogueKind.ADD, 20, 136, 1184),
@@ -200,7 +202,7 @@ def test_experts(device, encoding, tokens):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("terms", "features"), [(1, 2600), (3, 136)])
+@pytest.mark.parametrize(("terms", "features"), [(1, 2600), (3, 136), (11, 4400)])
 def test_residual(device, terms, features):
     rng, rows = np.random.default_rng(0), 2
     shapes = (rows, terms, features), (rows, terms), (rows, features), (3, features)
