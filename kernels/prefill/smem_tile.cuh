@@ -66,9 +66,9 @@ struct alignas(1024) SmemTile {
     load<Stored, kAligned>(own, cache.chunk, cache.element);
   }
 
-  // For the whole producer: starts copying aligned 8-bit rows. Each 16 bytes land in one of the two
-  // chunks that they will fill, where the same thread then widens them. A record's tail has 16
-  // bits.
+  // For the whole producer: starts copying aligned 8-bit rows. Each 128 bytes land in the first of
+  // the two lines that they will fill: spread over both, every 16 would be a request of their own.
+  // A record's tail has 16 bits.
   template <class Stored>
   void fetch_narrow(const char* own) {
     constexpr int kPairs = kNarrowPairs<Stored>;
@@ -79,7 +79,7 @@ struct alignas(1024) SmemTile {
 #pragma unroll
       for (int pass = 0; pass < ceil_div(kPairs, 8); ++pass) {
         const unsigned pair = 8 * pass + lane;
-        if (pair < kPairs) copy_or_zero(narrow(i, pass, 0), source + 16 * pair, source);
+        if (pair < kPairs) copy_or_zero(landed(i, pass), source + 16 * pair, source);
       }
       if constexpr (kPairs < kSteps) {
         static_assert(kChunks == 2 * kPairs + 8);
@@ -98,16 +98,18 @@ struct alignas(1024) SmemTile {
     for (int pass = 0; pass < ceil_div(kPairs, 8); ++pass) {
       const unsigned pair = 8 * pass + threadIdx.x % 8;
 #pragma unroll 1
-      for (int first = 0; first < kRows / 16 && pair < kPairs; first += kTogether) {
+      for (int first = 0; first < kRows / 16; first += kTogether) {
         uint4 raw[kTogether];
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) raw[i] = narrow(first + i, pass, 0);
+        for (int i = 0; i < kTogether; ++i) raw[i] = landed(first + i, pass);
+        __syncwarp();  // a thread writes where others have read
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           const uint2 low = {raw[i].x, raw[i].y}, high = {raw[i].z, raw[i].w};
           const float scale = own.from_lane(pass, first + i, 8);
-          narrow(first + i, pass, 0) = widened<Stored>(odd ? high : low, scale);
-          narrow(first + i, pass, 1) = widened<Stored>(odd ? low : high, scale);
+          if (pair >= kPairs) continue;
+          filled(first + i, pass, 0) = widened<Stored>(odd ? high : low, scale);
+          filled(first + i, pass, 1) = widened<Stored>(odd ? low : high, scale);
         }
       }
     }
@@ -151,9 +153,14 @@ struct alignas(1024) SmemTile {
   static constexpr int kNarrowPairs =
       KvFormat<Stored>::kNarrowDim < kDim ? KvFormat<Stored>::kNarrowDim / 16 : kSteps;
 
+  uint4& landed(int i, int pass) {
+    return const_cast<uint4*>(
+        &at(threadIdx.x / 8, threadIdx.x % 8))[(2 * pass * kRows + 16 * i) * 8];
+  }
+
   // One of a pair of chunks in the thread's i-th row. Half of a row's threads take the odd chunk
   // first, so that the eight use different banks.
-  uint4& narrow(int i, int pass, unsigned which) {
+  uint4& filled(int i, int pass, unsigned which) {
     const unsigned chunk = threadIdx.x % 8 * 2 + (threadIdx.x / 4 + which) % 2;
     return const_cast<uint4*>(&at(threadIdx.x / 8, chunk))[(2 * pass * kRows + 16 * i) * 8];
   }
