@@ -44,7 +44,6 @@ def grouped_template(dtype: DType, stored: WeightFormat, tiling: Tiling) -> Temp
         "kFormat": stored,
         "kRows": shape.rows,
         "kFeatures": shape.features,
-        "kBlocks": tiling.blocks,
         "kWarps": shape.warps,
         "kWarpTiles": shape.warp_tiles,
         "kSliceDepth": tiling.slice_depth,

@@ -13,8 +13,7 @@ _MAX_RUN = 128  # whose weights a warp holds widened
 _RING_BYTES = 74 << 10  # so that up to three blocks share an H100's SM
 _STATIC_BYTES = 1 << 10
 _BLOCKS = 2  # for each SM, of those that make several passes
-_RESIDENT = 2
-_ROUTED_PASSES = 4  # with several rows, whose tiles may be mostly empty
+_NARROW_ROWS = 512  # past these, small tiles would read the inputs too often
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,6 @@ class Tiling:
     stages: int
     stage_bytes: int
     invariant: bool
-    blocks: int  # that an SM has registers for
 
 
 def choose_shape(
@@ -59,20 +57,20 @@ def choose_shape(
         return _EXACT
     if invariant:
         return _MIDDLE
-    if rows <= _EIGHT.rows:
-        shape = _ONE if rows == 1 else _EIGHT
-        return replace(shape, features=16, warps=8) if narrow else shape
+    few = _ONE if rows == 1 else _EIGHT
+    if narrow and rows <= _NARROW_ROWS:
+        return replace(few, features=16)
+    if rows <= few.rows:
+        return few
     return _MIDDLE if rows * share <= FEW_ROWS else _WIDE
 
 
 def feature_blocks(shape: Shape, row_tiles: int, features: int, properties: Properties) -> int:
     """The blocks of a tile of rows. With few rows, one wave of them makes all the passes."""
     tiles = ceil_div(features, shape.features)
-    if not shape.few_pairs:
+    if not shape.few_pairs or (shape.rows > 1 and row_tiles > 1):  # many of those may be empty
         return tiles
     passes = ceil_div(tiles, max(_BLOCKS * properties.multiprocessors // row_tiles, 1))
-    if shape.rows > 1 and row_tiles > 1:
-        passes = min(passes, _ROUTED_PASSES)
     return ceil_div(tiles, passes)
 
 
@@ -96,9 +94,4 @@ def choose_tiling(
     if blocks <= properties.multiprocessors and shape.few_pairs and dtype != FLOAT32:
         room = properties.shared_bytes - _STATIC_BYTES
         stages = min(ceil_div(properties.shared_bytes // 2, size), room // size)
-    resident = (
-        _RESIDENT
-        if shape.rows == 1 and blocks > properties.multiprocessors
-        else 16 // max(shape.warps, 8)
-    )
-    return Tiling(shape, slice_depth, run, stages, size, invariant, resident)
+    return Tiling(shape, slice_depth, run, stages, size, invariant)

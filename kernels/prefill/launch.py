@@ -14,6 +14,7 @@ from stepgraph.kernels.prefill import cpu
 from stepgraph.kernels.prefill.plan import Limits
 from stepgraph.kernels.prefill.problem import PrefillCall, config_of
 from stepgraph.kernels.prefill.tiling import forward_tiling, held_queries
+from stepgraph.runtime.arrays.dtypes import DS_MLA
 from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.cuda.device import Properties
 from stepgraph.runtime.jit.structs import read_struct
@@ -35,7 +36,10 @@ def _forward_template(
     tiling = forward_tiling(variant, properties)
     own = variant.score.config(invariant)
     own |= {"kFlushKeys": flush, "kInvariant": invariant, "kListed": variant.listed}
-    own["kPrefetch"] = variant.kv_dtype in SCALED_BY_SLOT  # no tile loads ahead
+    # With these, no tile loads ahead.
+    own["kPrefetch"] = variant.kv_dtype in SCALED_BY_SLOT or (
+        variant.listed and variant.kv_dtype == DS_MLA
+    )
     file, config = KERNELS / "prefill/forward.cu", config_of(variant, tiling) | own
     cpu_kernel = functools.partial(cpu.forward, variant, invariant)
     return Template(file, "prefill", Problem, cpu_kernel, config, tiling.shared_bytes)
