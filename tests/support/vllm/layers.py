@@ -10,7 +10,6 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
-from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from support.causal_lms import small_model
@@ -32,10 +31,14 @@ def configuration(folder, **options):
 
 @contextlib.contextmanager
 def building(config):
-    """As vLLM builds a model."""
-    dtype = set_default_torch_dtype(config.model_config.dtype)
-    with set_current_vllm_config(config), dtype, torch.device(DEVICE):
-        yield
+    """As vLLM builds a model. Its own way to set the type does not undo that after an error."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(config.model_config.dtype)
+    try:
+        with set_current_vllm_config(config), torch.device(DEVICE):
+            yield
+    finally:
+        torch.set_default_dtype(usual)
 
 
 def add_layer(config, kind=Attention, head_size=DIM, **options):
