@@ -115,9 +115,8 @@ class Product:
             scales=weights.scales,
             bias=bias,
             inputs=inputs,
-            tiles=routing and routing.tiles,
-            order=routing and routing.order,
             epilogue=epilogue.struct(weights.features),
+            **(routing.fields() if routing else {}),
         )
         args.kind, args.rows, args.row_tiles, args.depth = epilogue.kind, slots, self.grid[0], depth
         args.fan_out, args.follows_routing = slots // len(inputs), follows_routing

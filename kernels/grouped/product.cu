@@ -21,6 +21,7 @@ struct GroupedArguments {
   const char* inputs;
   const RowTile* tiles;  // or null
   const int* order;
+  Router router;      // in place of those two, for one token
   Epilogue epilogue;  // with routing, its rows are slots
   int kind;           // of the epilogue. kAdd needs few rows, and a part of `squares` a block
   int rows;           // of the output
@@ -148,7 +149,7 @@ struct GroupedBlock {
     if (args.kind == kAdd) {
       Pair<typename S::T, kAdd> added;
       added.fetch(args.epilogue, slots[row], feature);
-      return {added.vector, added.other};
+      return {added.vector, added.other, added.bias};
     }
     if (args.kind == kRotate) pair.fetch(args.epilogue, slots[row], feature);
     if (args.bias) {
@@ -189,7 +190,7 @@ struct GroupedBlock {
       float squares = 0;
       if constexpr (!S::kFewPairs) held = fetch_pair(row, first + own);
       if (row < tile.rows && first + own < features) {
-        squares = finish_pair<kKind>({held.vector, held.other}, slices, row, first, own);
+        squares = finish_pair<kKind>({held.vector, held.other, held.bias}, slices, row, first, own);
       }
       if constexpr (kKind == kAdd && S::kFeatures <= 64) {
         squares = sum_lanes<S::kFeatures / 2>(squares);
@@ -200,8 +201,24 @@ struct GroupedBlock {
   }
 };
 
+// For the whole block. The first of the kernel that follows the router stores the token's shares.
+inline RowTile choose_tile(const GroupedArguments& args) {
+  __shared__ int expert;
+  if (threadIdx.x < 32) {
+    const bool stores = args.follows_routing && !blockIdx.x && !blockIdx.y;
+    const int own = choose(args.router, 0, stores);
+    if (threadIdx.x == blockIdx.x) expert = own;
+    if (stores && !threadIdx.x) {
+      args.router.totals[0] = args.router.totals[1] = own < 0 ? 0 : args.router.top_k;
+    }
+  }
+  __syncthreads();
+  return {expert, int(blockIdx.x), expert >= 0};
+}
+
 template <class S>
 RowTile own_tile(const GroupedArguments& args) {
+  if (S::kRows == 1 && args.router.logits) return choose_tile(args);
   const int first = blockIdx.x * S::kRows;
   if (!args.tiles) return {0, first, min(S::kRows, args.rows - first)};
   const int4 tile = __ldcg(reinterpret_cast<const int4*>(args.tiles + blockIdx.x));
@@ -264,6 +281,9 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
       refill();
     }
 
+    const int next = first + gridDim.y * S::kFeatures;
+    const bool last = !S::kFewPairs || next >= block.features;
+    if (last) args.epilogue.following.start();
     auto& slices = *reinterpret_cast<typename S::Slices*>(S::kFewPairs ? stage : ring);
     sums.store(slices);
     __syncthreads();
@@ -272,7 +292,8 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
     if (args.kind == kActivate) block.template finish<kActivate>(slices, first, held);
     if (args.kind == kAdd) block.template finish<kAdd>(slices, first, held);
     if (args.kind == kGelu) block.template finish<kGelu>(slices, first, held);
-    if (!S::kFewPairs || (first += gridDim.y * S::kFeatures) >= block.features) return;
+    if (last) return;
+    first = next;
     __syncthreads();
     refill();
   }

@@ -54,7 +54,7 @@ def apply_epilogue(dtype: DType, kind: EpilogueKind, epilogue: Any, sums: HostAr
     squares = numpy_at(epilogue.squares, (rows, SQUARE_PARTS), FLOAT32)
     if kind is EpilogueKind.ADD:
         residual = numpy_at(epilogue.residual, sums.shape, FLOAT32)
-        residual += sums
+        residual += sums + numpy_at(epilogue.bias, (features,), FLOAT32) if epilogue.bias else sums
         out[:] = residual * numpy_at(epilogue.vector, (features,), FLOAT32)
         squares[:, 0], squares[:, 1:] = np.square(residual).sum(1), 0
         return
@@ -103,8 +103,6 @@ def residual(dtype: DType, args: Any) -> None:
         shares = numpy_at(args.shares, (*shape, 1), FLOAT32)
         terms = np.where(shares == 0, 0, shares * terms)
     sums = terms.sum(1)
-    if args.bias:
-        sums += numpy_at(args.bias, (features,), FLOAT32)
     if args.norm_weight:
         sums *= _inverse_root(np.square(sums).mean(1, keepdims=True), epilogue)
         sums *= numpy_at(args.norm_weight, (features,), FLOAT32)

@@ -8,6 +8,7 @@
 
 #include "../common/numeric.cuh"
 #include "../common/pdl.cuh"
+#include "prefetch.cuh"
 
 namespace stepgraph {
 
@@ -24,8 +25,10 @@ struct Epilogue {
   float* residual;      // kAdd: [row][features]
   float* squares;       // [row][kSquareParts]: kAdd writes them, the others read them if given
   const float* vector;  // [features]: kAdd's weight, or kRotate's optional bias
+  const float* bias;    // [features]: kAdd's optional one
   const float* head_norm_weights;  // kRotate: [rotated], if heads are normalised
   const float2* cos_sin;           // kRotate: [row][head_dim / 2], cosine and sine
+  Prefetch following;              // started by whichever kernel does the epilogue
   int features;
   int pitch;
   int head_dim;
@@ -59,13 +62,14 @@ inline float row_scale(const Epilogue& epilogue, float4 parts) {
 
 template <class T, int kEpilogue>
 struct Pair {
-  float2 vector = {}, other = {1, 0};
+  float2 vector = {}, other = {1, 0}, bias = {};
 
   // Only starts the loads.
   void fetch(const Epilogue& epilogue, int row, int feature) {
     if constexpr (kEpilogue == kAdd) {
       vector = load_pair(epilogue.vector + feature);
       other = load_pair(epilogue.residual + row * epilogue.features + feature);
+      if (epilogue.bias) bias = load_pair(epilogue.bias + feature);
     } else if constexpr (kEpilogue == kRotate) {
       if (epilogue.vector) vector = load_pair(epilogue.vector + feature);
       if (feature < epilogue.rotated) {
@@ -76,7 +80,7 @@ struct Pair {
   }
 
   float2 scaled(float2 sums, float scale) const {
-    if constexpr (kEpilogue == kAdd) return {sums.x + other.x, sums.y + other.y};
+    if constexpr (kEpilogue == kAdd) return {sums.x + bias.x + other.x, sums.y + bias.y + other.y};
     return {sums.x * scale + vector.x, sums.y * scale + vector.y};
   }
 

@@ -23,9 +23,7 @@ _MAX_BLOCKS = SQUARE_PARTS  # which also divides the usual sizes evenly
 _LEAD_STAGES = 2  # how long before a block's last load the next kernel may start
 _FEW_ROWS = 8  # with more, the inputs take much of the ring
 _MAX_RING_BYTES = 200 << 10
-_SPAN_BYTES, _MAX_SPANS, _PREFETCH_LEAD = 16 << 10, 1024, 4  # see prefetch_following
-# Of each span. Memory idles for longer while experts are chosen than around attention.
-PREFETCH_BYTES, ROUTED_PREFETCH_BYTES = 4 << 10, 8 << 10
+_PREFETCH_LEAD = 4  # stages before the end
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,6 @@ def gemv_template(dtype: DType, kind: EpilogueKind, tiling: Tiling) -> Template:
         "kStages": tiling.stages,
         "kWarps": _WARPS,
         "kSliceBytes": _SLICE_BYTES,
-        "kSpanBytes": _SPAN_BYTES,
         "kPrefetchLead": _PREFETCH_LEAD,
     }
     cpu_kernel = functools.partial(cpu.product, dtype, kind, tiling.rows)
@@ -76,15 +73,7 @@ def gemv_template(dtype: DType, kind: EpilogueKind, tiling: Tiling) -> Template:
     return Template(KERNELS / "model/gemv.cu", "product", GemvArguments, cpu_kernel, config, shared)
 
 
-def gemv_launch(
-    weights: Strided,
-    inputs: Strided,
-    lengths: Strided,
-    epilogue: Epilogue,
-    following: Strided | None = None,
-    prefetch_bytes: int = PREFETCH_BYTES,
-) -> Launch:
-    """Part of `following`, the next GEMV's weights, is fetched ahead."""
+def gemv_launch(weights: Strided, inputs: Strided, lengths: Strided, epilogue: Epilogue) -> Launch:
     device, (features, depth) = weights.place, weights.shape
     tiling = choose_tiling(inputs.shape[0], features, epilogue.kind, device.properties)
     blocks = min(device.properties.multiprocessors, _MAX_BLOCKS)
@@ -92,18 +81,14 @@ def gemv_launch(
     pass_features = round_up(ceil_div(features, blocks * passes), 2)
     args = bind(
         GemvArguments,
-        following=following,
         weights=weights,
         inputs=inputs,
         lengths=lengths,
         epilogue=epilogue.struct(features),
         depth_bytes=depth * weights.dtype.itemsize,
         pass_features=pass_features,
-        prefetch_bytes=prefetch_bytes,
         lead=tiling.stages + _LEAD_STAGES,
     )
-    if following is not None:
-        args.following_spans = min(following.nbytes // _SPAN_BYTES, _MAX_SPANS)
     grid = min(blocks, ceil_div(features, pass_features)), 1
     cost = Cost(weights.nbytes, 2 * inputs.shape[0] * weights.size, streams=True)
     template = gemv_template(weights.dtype, epilogue.kind, tiling)

@@ -1,5 +1,5 @@
 // A kAdd epilogue (epilogue.cuh) that needs a row whole: it mixes the results of the row's experts
-// in the order of their rank, or adds a bias, or normalises the sums first. Grid: rows.
+// in the order of their rank, or normalises the sums first. Grid: rows.
 #include "../common/async_copy.cuh"
 #include "epilogue.cuh"
 
@@ -8,7 +8,6 @@ namespace stepgraph {
 struct ResidualArguments {
   const float* sums;    // [row][terms][features]
   const float* shares;  // [row][terms], or null for 1. A term whose share is 0 may hold anything
-  const float* bias;    // [features], or null
   const float* norm_weight;  // [features], or null
   Epilogue epilogue;
   int rows;
@@ -30,8 +29,6 @@ struct Pairs {
 inline void mix(const ResidualArguments& args, int row, const Pairs& pairs, float own_share,
                 float2 (&totals)[2]) {
   constexpr int kTogether = 8;
-  if (args.bias)
-    pairs.each([&](int i, int feature) { totals[i] = load_pair(args.bias + feature); });
 #pragma unroll 1
   for (int first = 0; first < args.terms; first += kTogether) {
     float2 sums[kTogether][2] = {};
@@ -64,13 +61,14 @@ __global__ void __launch_bounds__(1024) residual(const __grid_constant__ Residua
   const Epilogue& epilogue = args.epilogue;
   const int row = blockIdx.x, first = 2 * threadIdx.x, stride = 4 * blockDim.x;
   if (const int at = 32 * threadIdx.x; at < epilogue.features) {
-    const float* const vectors[] = {epilogue.vector, args.bias, args.norm_weight};
+    const float* const vectors[] = {epilogue.vector, epilogue.bias, args.norm_weight};
 #pragma unroll
     for (const float* vector : vectors) {
       if (vector && !row) prefetch_to_l2(reinterpret_cast<const char*>(vector + at));
     }
   }
-  wait_then_release();
+  release_next();
+  wait_for_previous();
 
   const int lane = threadIdx.x % 32;
   float share = lane < args.terms, scale = 1;

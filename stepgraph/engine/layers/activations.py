@@ -36,7 +36,7 @@ class Activations:
         count, top_k, width = (
             (experts.count, experts.top_k, experts.width) if experts else (0, 0, 0)
         )
-        terms = max(top_k, blocks.post_norms or blocks.output_bias or weights.has_small)
+        terms = max(top_k, blocks.post_norms or weights.has_small)
         heads = model.qkv_width if weights.has_small and blocks.qk_norm else 0
         widths = {
             "residual": (model.hidden_size, FLOAT32),

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepgraph.engine.layers.activations import Activations, narrowed
 from stepgraph.engine.layers.kv_cache import KvCache, Window
+from stepgraph.engine.layers.prefetch import prefetch_after
 from stepgraph.engine.layers.projections import Projections, gate_kind
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.graphs.capture.graph import Graph, recording_block, scope
@@ -23,6 +24,7 @@ from stepgraph.kernels.model.launch import (
     residual_launch,
     residual_template,
 )
+from stepgraph.kernels.model.prefetch import Prefetch
 from stepgraph.runtime.arrays.array import Array, zeros
 from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32
 from stepgraph.runtime.arrays.libraries import NATIVE
@@ -41,7 +43,7 @@ def own_templates(weights: ModelWeights, sizes: Iterable[int], *, invariant: boo
     found = {
         _product(weights, each, size, invariant).template for size in sizes for each in distinct
     }
-    if matrices or blocks.post_norms or blocks.output_bias:
+    if matrices or blocks.post_norms:
         found.add(residual_template(dtype))
     if weights.has_small and blocks.qk_norm:
         found.add(epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE))
@@ -108,6 +110,7 @@ class Forward:
             head_norm_weights=layer.qk_norm_weight,
             cos_sin=buffers.angles[model.rope_of(index)],
             rotated=model.query_width + model.kv_width,
+            following=self._prefetch(index, "qkv"),
         )
         self._project("qkv", layer.qkv, buffers.normed, rope)
         heads = buffers.qkv.reshape(len(buffers.qkv), -1, model.head_dim)
@@ -120,33 +123,33 @@ class Forward:
     def _feed_forward(self, index: int, next_norm_weight: Array) -> None:
         """From attention's output projection to the end of the layer."""
         layer, buffers = self.weights.layers[index], self.buffers
-        others = {"bias": layer.output_bias, "norm_weight": layer.output_norm_weight}
-        self._add("output", layer.output, buffers.attended, layer.mlp_norm_weight, **others)
+        add = self._add_residual(
+            layer.mlp_norm_weight, bias=layer.output_bias, following=self._prefetch(index, "output")
+        )
+        self._add("output", layer.output, buffers.attended, add, layer.output_norm_weight)
         if layer.router is not None:
             self._experts(index, next_norm_weight)
             return
         model = self.weights.architecture
         gated = narrowed(buffers.intermediate, len(buffers.normed), model.intermediate_size)
-        self._project(
-            "gate_up", layer.gate_up, buffers.normed, self._after_norm(gate_kind(model), gated)
-        )
-        self._add("down", layer.down, gated, next_norm_weight, norm_weight=layer.down_norm_weight)
+        gate = self._after_norm(gate_kind(model), gated, following=self._prefetch(index, "gate_up"))
+        self._project("gate_up", layer.gate_up, buffers.normed, gate)
+        add = self._add_residual(next_norm_weight, following=self._prefetch(index, "down"))
+        self._add("down", layer.down, gated, add, layer.down_norm_weight)
 
     def _experts(self, index: int, next_norm_weight: Array) -> None:
         model, layer, buffers = self.weights.architecture, self.weights.layers[index], self.buffers
         experts, slots = model.blocks.experts, buffers.choices.size
         assert experts is not None
         router, gate_up, down = map(self._product, (layer.router, layer.gate_up, layer.down))
+        given = experts.count, gate_up.shape.rows, experts.normalised, buffers.router_logits
         arrays = buffers.choices, buffers.shares, buffers.order, buffers.tiles, self.totals[index]
-        routing = Routing(experts.count, gate_up.shape.rows, *arrays)
+        routing = Routing(*given, self.lengths, *arrays)
         gated = narrowed(buffers.intermediate, slots, experts.width)
         sums = narrowed(buffers.sums, slots, model.hidden_size)
         logits = self._after_norm(EpilogueKind.STORE, buffers.router_logits)
         self._submit("router", router.launch(buffers.normed, logits, bias=layer.router_bias))
-        self._submit(
-            "route",
-            *routing.launches(buffers.router_logits, self.lengths, normalised=experts.normalised),
-        )
+        self._submit("route", *routing.launches())
         first = gate_up.launch(
             buffers.normed,
             self._after_norm(gate_kind(model), gated),
@@ -166,17 +169,17 @@ class Forward:
         name: str,
         weights: Array | Matrix,
         inputs: Array,
-        next_norm_weight: Array,
-        **others: Array | None,
+        add: Epilogue,
+        norm_weight: Array | None,
     ) -> None:
-        """A projection onto the residual. `others` are arguments of residual.cu."""
-        add = self._add_residual(next_norm_weight)
-        if all(each is None for each in others.values()) and self._can_add(weights):
+        """A projection onto the residual, through a post-norm if it has a `norm_weight`."""
+        if norm_weight is None and self._can_add(weights):
             self._project(name, weights, inputs, add)
             return
         sums = narrowed(self.buffers.sums, *self.buffers.residual.shape)
-        self._project(name, weights, inputs, Epilogue(EpilogueKind.STORE, sums))
-        self._submit(f"{name}_add", residual_launch(sums, add, **others))
+        store, rest = add.in_two(sums)
+        self._project(name, weights, inputs, store)
+        self._submit(f"{name}_add", residual_launch(sums, rest, norm_weight=norm_weight))
 
     def _can_add(self, weights: Array | Matrix) -> bool:
         """The grouped GEMM may use parts of `squares` that a dense projection would not replace."""
@@ -195,8 +198,13 @@ class Forward:
             self._submit(name, self._product(weights).launch(inputs, epilogue))
         else:  # QK norm needs whole heads
             sums = narrowed(self.buffers.sums, len(inputs), weights.features)
-            product = self._product(weights).launch(inputs, Epilogue(EpilogueKind.STORE, sums))
-            self._submit(name, product, epilogue_launch(sums, epilogue))
+            store, rest = epilogue.in_two(sums)
+            self._submit(
+                name, self._product(weights).launch(inputs, store), epilogue_launch(sums, rest)
+            )
+
+    def _prefetch(self, index: int, name: str) -> Prefetch | None:
+        return prefetch_after(self.weights, index, name, len(self.lengths))
 
     def _product(self, matrix: Array | Matrix | None) -> Product:
         assert isinstance(matrix, Matrix)
@@ -213,7 +221,7 @@ class Forward:
         arrays: dict[str, Any] = {"squares": buffers.squares, "cos_sin": buffers.cos_sin, **others}
         return Epilogue(kind, out, hidden=model.hidden_size, epsilon=model.epsilon, **arrays)
 
-    def _add_residual(self, next_norm_weight: Array) -> Epilogue:
+    def _add_residual(self, next_norm_weight: Array, **others: Any) -> Epilogue:
         buffers = self.buffers
         arrays = buffers.normed, buffers.residual, buffers.squares, next_norm_weight
         return Epilogue(
@@ -221,6 +229,7 @@ class Forward:
             *arrays,
             cos_sin=buffers.cos_sin,
             epsilon=self.weights.architecture.epsilon,
+            **others,
         )
 
 

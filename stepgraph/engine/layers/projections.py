@@ -1,20 +1,13 @@
 """The two ways to multiply by a layer's weights and apply an epilogue: GEMV and GEMM."""
 
 import dataclasses
-import itertools
 from typing import Protocol
 
 from stepgraph.engine.loading.architecture import Architecture
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.kernels.model.epilogue import Epilogue, EpilogueKind
 from stepgraph.kernels.model.gemm import Gemm
-from stepgraph.kernels.model.gemv import (
-    PREFETCH_BYTES,
-    ROUTED_PREFETCH_BYTES,
-    choose_tiling,
-    gemv_launch,
-    gemv_template,
-)
+from stepgraph.kernels.model.gemv import choose_tiling, gemv_launch, gemv_template
 from stepgraph.kernels.model.launch import epilogue_launch, epilogue_template
 from stepgraph.runtime.arrays.array import Array, empty
 from stepgraph.runtime.arrays.dtypes import FLOAT32
@@ -49,23 +42,6 @@ class GemvProjections:
     def __init__(self, weights: ModelWeights, lengths: Array) -> None:
         self._weights, self._lengths = weights, lengths
         self._sums = empty((len(lengths), weights.architecture.qkv_width), FLOAT32, weights.device)
-        # DRAM idles around attention, so the GEMV on either side of it prefetches for the next.
-        # It also idles during routing, when only the next layer's weights are known.
-        pairs = [
-            (*pair, PREFETCH_BYTES)
-            for each in weights.layers
-            for pair in itertools.pairwise((each.qkv, each.output, each.gate_up))
-        ]
-        pairs += [
-            (each.output, after.qkv, ROUTED_PREFETCH_BYTES)
-            for each, after in itertools.pairwise(weights.layers)
-            if each.router is not None
-        ]
-        self._following = {
-            first.pointer: (second, size)
-            for first, second, size in pairs
-            if isinstance(first, Array) and isinstance(second, Array)
-        }
 
     def templates(self) -> list[Template]:
         model, dtype, rows = self._weights.architecture, self._weights.dtype, len(self._lengths)
@@ -73,7 +49,7 @@ class GemvProjections:
         blocks, store, add = model.blocks, EpilogueKind.STORE, EpilogueKind.ADD
         kinds = {
             "qkv": store if blocks.qk_norm else EpilogueKind.ROTATE,
-            "output": store if blocks.post_norms or blocks.output_bias else add,
+            "output": store if blocks.post_norms else add,
             "gate_up": gate_kind(model),
             "down": store if blocks.post_norms else add,
             "vocabulary": store,
@@ -87,12 +63,12 @@ class GemvProjections:
         return fused + [epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE)] * blocks.qk_norm
 
     def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
-        fused = epilogue.head_norm_weights is None  # QK norm needs whole heads
-        own = epilogue if fused else Epilogue(EpilogueKind.STORE, self._sums)
-        following = self._following.get(weights.pointer, (None, 0))
-        queue.submit(gemv_launch(weights, inputs, self._lengths, own, *following))
-        if not fused:
-            queue.submit(epilogue_launch(self._sums, epilogue))
+        if epilogue.head_norm_weights is None:
+            queue.submit(gemv_launch(weights, inputs, self._lengths, epilogue))
+            return
+        store, rest = epilogue.in_two(self._sums)  # QK norm needs whole heads
+        queue.submit(gemv_launch(weights, inputs, self._lengths, store))
+        queue.submit(epilogue_launch(self._sums, rest))
 
 
 class GemmProjections:

@@ -58,9 +58,10 @@ def route(logits, lengths, top_k, tile_rows, device, normalised=True):
     kinds = {"choices": "int32", "shares": "float32", "order": "int32"}
     arrays = {name: sg.empty((tokens, top_k), x, device).fill(1 << 20) for name, x in kinds.items()}
     arrays["tiles"] = sg.empty((tokens * top_k, TILE_WORDS), "int32", device).fill(1 << 20)
-    routing = Routing(experts, tile_rows, totals=sg.empty(2, "int32", device), **arrays)
     given = (sg.asarray(each, device) for each in (logits, lengths.astype(np.int32)))
-    for launch in routing.launches(*given, normalised=normalised):
+    arrays["totals"] = sg.empty(2, "int32", device)
+    routing = Routing(experts, tile_rows, normalised, *given, **arrays)
+    for launch in routing.launches():
         enqueue(launch)
     return routing
 
@@ -73,7 +74,7 @@ def assert_close(array, expected):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "tile_rows", "normalised"),
-    [(1, 128, 8, 1, True), (32, 5, 5, 32, False), (70, 256, 32, 8, False), (300, 33, 2, 8, True)],
+    [(1, 128, 8, 8, True), (32, 5, 5, 32, False), (70, 256, 32, 8, False), (300, 33, 2, 8, True)],
 )
 def test_route(device, tokens, experts, top_k, tile_rows, normalised):
     rng = np.random.default_rng(0)
@@ -193,6 +194,9 @@ def test_experts(device, encoding, tokens):
     found, results = gated.numpy(), sums.numpy()
     normed = x.astype(np.float64) / np.sqrt(parts.sum(1, keepdims=True) / 50 + EPSILON)
     chosen = np.where(live[:, None], np.argsort(-logits)[:, :top_k], -1).ravel()
+    best = np.exp(np.sort(logits[live].astype(np.float64))[:, ::-1][:, :top_k])
+    assert_close(routing.shares.numpy()[live], best / best.sum(1, keepdims=True))
+    assert routing.present_totals() == (len({*chosen} - {-1}), top_k * live.sum())
     for expert in range(experts):
         slots = np.flatnonzero(chosen == expert)
         both = normed[slots // top_k] @ w1[expert].T + b1[expert]
@@ -212,13 +216,13 @@ def test_residual(device, terms, features):
         added, others = np.einsum("rt,rtf->rf", shares, sums, dtype=np.float64), {"shares": shares}
         sums[1, 1] = np.nan
     else:
-        added, others = sums[:, 0].astype(np.float64) + bias, {"bias": bias, "norm_weight": norm}
+        added, others = sums[:, 0].astype(np.float64), {"norm_weight": norm}
         added *= norm / np.sqrt((added**2).mean(1, keepdims=True) + EPSILON)
+    added += bias
     out = sg.empty((rows, features), BFLOAT16, device)
     given = residual, np.ones((rows, SQUARE_PARTS), FLOAT32), vector
-    add = Epilogue(
-        EpilogueKind.ADD, out, *(sg.asarray(x.copy(), device) for x in given), epsilon=EPSILON
-    )
+    arrays = (sg.asarray(each.copy(), device) for each in given)
+    add = Epilogue(EpilogueKind.ADD, out, *arrays, epsilon=EPSILON, bias=sg.asarray(bias, device))
 
     others = {name: sg.asarray(each, device) for name, each in others.items()}
     enqueue(residual_launch(sg.asarray(sums.reshape(-1, features), device), add, **others))

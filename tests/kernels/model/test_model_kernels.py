@@ -18,6 +18,7 @@ from stepgraph.kernels.model.launch import (
     epilogue_template,
     gather_launch,
 )
+from stepgraph.kernels.model.prefetch import Prefetch
 from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32
 from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.cuda.device import ARCHITECTURES
@@ -78,17 +79,20 @@ def test_gemv(device, epilogue_kind, dtype, rows, features, depth):
         expected = expected_rotation(normed, v, t, others["rotated"])
     else:
         r, residual = normal(rows, features)
-        expected, others = (r + sums) * v, {"vector": vector, "residual": residual}
+        b, bias = normal(features) if rows == 32 else (0, None)
+        sums += b
+        expected, others = (r + sums) * v, {"vector": vector, "residual": residual, "bias": bias}
     width = expected.shape[1]
     out = sg.empty(
         (rows, width + width % 2), FLOAT32 if epilogue_kind is EpilogueKind.STORE else dtype, device
     )
     out.fill(np.nan)
 
+    others["following"] = Prefetch.of_spans(weights, 4 << 20)
     epilogue = Epilogue(
         epilogue_kind, out, squares=squares, hidden=depth, epsilon=EPSILON, **others
     )
-    enqueue(gemv_launch(weights, inputs, sg.asarray(lengths, device), epilogue, weights))
+    enqueue(gemv_launch(weights, inputs, sg.asarray(lengths, device), epilogue))
 
     rounding = 2**-8 if out.dtype == BFLOAT16 else 0
     found = out.numpy()[:, :width].astype(np.float64)
@@ -160,10 +164,11 @@ def test_finish_after_a_gemm(device, kind, dtype):
     rng, rows, features = np.random.default_rng(0), 2, 181 * HEAD_DIM
     shapes = (rows, features), features, (rows, HEAD_DIM), (rows, SQUARE_PARTS)
     residual, vector, cos_sin, parts = (rng.random(each, np.float32) for each in shapes)
-    stored = rng.standard_normal((rows, features)).astype(dtype)
+    stored, bias = rng.standard_normal((rows, features)).astype(dtype), vector[::-1]
     sums = stored.astype(np.float64)
     normed = sums / np.sqrt(parts.sum(1, keepdims=True) / 50 + EPSILON)
     if kind is EpilogueKind.ADD:
+        sums += bias
         parts[:], expected = 0, (residual + sums) * vector
     elif kind is EpilogueKind.ROTATE:
         expected = expected_rotation(normed, vector, cos_sin, 100 * HEAD_DIM)
@@ -173,7 +178,8 @@ def test_finish_after_a_gemm(device, kind, dtype):
     else:
         expected = normed[:, ::2] / (1 + np.exp(-normed[:, ::2])) * normed[:, 1::2]
     given = {"residual": residual, "vector": vector, "cos_sin": cos_sin, "squares": parts}
-    given = {name: sg.asarray(each.copy(), device) for name, each in given.items()}
+    given = {name: sg.asarray(x.copy(), device) for name, x in (given | {"bias": bias}).items()}
+    given["following"] = Prefetch.of_rows(given["residual"], 1 << 20)
     out = sg.empty(expected.shape, dtype, device).fill(np.nan)
 
     epilogue = Epilogue(kind, out, rotated=100 * HEAD_DIM, hidden=50, epsilon=EPSILON, **given)
