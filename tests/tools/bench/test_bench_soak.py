@@ -47,7 +47,7 @@ def test_mixed_steps_find_prompts_that_the_pool_has_not_evicted(device):
     server = MixedServer(get_device(device))
     shared = 0
     for _ in range(20):
-        server.run(200 if device == "cuda" else 10, 1, 23)
+        server.run(200 if device == "cuda" else 10, 23)
         shared += device == "cuda" and bool(prefixes_of(server._attention))
     assert bool(shared) == (device == "cuda")
     assert min(server.counts[f"prompts {each}"] for each in ("new", "found", "evicted")) > 0
@@ -63,7 +63,7 @@ def test_a_prefix_cache_that_gives_another_prompts_pages_is_noticed(monkeypatch)
 
     monkeypatch.setattr(sg.PagePool, "match", confused)
     with pytest.raises(WrongResult, match="against float64"):
-        MixedServer(get_device("cpu")).run(100, 1, 5)
+        MixedServer(get_device("cpu")).run(100, 5)
 
 
 @pytest.mark.slow

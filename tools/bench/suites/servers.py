@@ -38,9 +38,9 @@ class Server:
         self._caches = [(layer[0], layer[1]) for layer in cache]
         self._out = sg.zeros((_LAYERS, queries, _HEADS, _DIM), BFLOAT16, device)
 
-    def run(self, steps: int, steps_a_change: int, steps_a_sample: int) -> None:
+    def run(self, steps: int, steps_a_sample: int) -> None:
         for _ in range(steps):
-            self._step(steps_a_change)
+            self._step()
             self.steps += 1
             if self.steps % steps_a_sample == 0:
                 self.sample()
@@ -56,7 +56,7 @@ class Server:
         self.worst_error = max(self.worst_error, error)
         self.counts["samples"] += 1
 
-    def _step(self, steps_a_change: int) -> None:
+    def _step(self) -> None:
         raise NotImplementedError
 
     def _seen(self) -> dict[int, list[int]]:
@@ -92,8 +92,8 @@ class DecodeServer(Server):
     _ROWS, _MAX_PROMPT = 4, 80
     _MAX_LENGTH = 256  # short enough for one wrong token to move a result by several tolerances
 
-    def __init__(self, device: Device) -> None:
-        rows = self._ROWS
+    def __init__(self, device: Device, steps_a_change: int) -> None:
+        rows, self._steps_a_change = self._ROWS, steps_a_change
         # No spare pages, so that one that leaks soon shows.
         super().__init__(device, rows * self._MAX_LENGTH // _PAGE_SIZE, rows)
         self._rows: list[int | None] = [None] * rows
@@ -108,10 +108,10 @@ class DecodeServer(Server):
             turned[-rows:].copy_from(ring[:rows])
             ring.copy_from(turned)
 
-    def _step(self, steps_a_change: int) -> None:
+    def _step(self) -> None:
         pool = self._pool
-        if rows_changed := self.steps % steps_a_change == 0:
-            self._change_rows(steps_a_change)
+        if rows_changed := self.steps % self._steps_a_change == 0:
+            self._change_rows()
         free_pages = pool.free_pages
         for row, history in self._histories.items():
             history.append((self.steps * self._ROWS + row) % _TOKENS)
@@ -131,10 +131,10 @@ class DecodeServer(Server):
     def _seen(self) -> dict[int, list[int]]:
         return self._histories
 
-    def _change_rows(self, steps_ahead: int) -> None:
+    def _change_rows(self) -> None:
         chosen = self._random.randrange(self._ROWS)
         for row, history in list(self._histories.items()):
-            if row == chosen or len(history) + steps_ahead > self._MAX_LENGTH:
+            if row == chosen or len(history) + self._steps_a_change > self._MAX_LENGTH:
                 self._pool.free(row)
                 del self._histories[row]
                 self.counts["left"] += 1
@@ -191,7 +191,7 @@ class MixedServer(Server):
     def _draw(self, count: int) -> list[int]:
         return self._random.choices(range(_TOKENS), k=count)
 
-    def _step(self, steps_a_change: int) -> None:
+    def _step(self) -> None:
         self._settle()
         empty = [row for row in range(self._max_rows) if row not in self._histories]
         if empty and not any(self._unread.values()):

@@ -19,18 +19,21 @@ _MIXED_SHARE = 100  # a mixed step has many times the rows and tokens
 _MEMORY_BAR_MB = 2  # two bytes for each of a million replays
 
 
+def _pace(usual: int, replays: int) -> int:
+    return min(usual, max(replays // _MIN_SAMPLES, 1))
+
+
 def _soak(name: str, server: Server, replays: int, device: Device) -> Iterator[Measurement]:
-    often = max(replays // _MIN_SAMPLES, 1)
-    pace = min(often, _STEPS_A_CHANGE), min(often, _STEPS_A_SAMPLE)
+    steps_a_sample = _pace(_STEPS_A_SAMPLE, replays)
     with progress_bar(1 + _PARTS) as progress:
         progress.announce("warm-up")
-        server.run(min(replays // 4, _WARM_UP_REPLAYS), *pace)
+        server.run(min(replays // 4, _WARM_UP_REPLAYS), steps_a_sample)
         before, start = used_bytes(device), time.perf_counter()
         for part in range(_PARTS):
             progress.advance()
             done, stop = (replays * each // _PARTS for each in (part, part + 1))
             progress.announce(f"{done:,} of {replays:,} replays")
-            server.run(stop - done, *pace)
+            server.run(stop - done, steps_a_sample)
         server.sample()
     seconds, after = time.perf_counter() - start, used_bytes(device)
     counts = ", ".join(f"{count:,} {what}" for what, count in sorted(server.counts.items()))
@@ -43,5 +46,5 @@ def _soak(name: str, server: Server, replays: int, device: Device) -> Iterator[M
 
 
 def soak(replays: int, device: Device) -> Generator[Measurement, None, None]:
-    yield from _soak("soak", DecodeServer(device), replays, device)
+    yield from _soak("soak", DecodeServer(device, _pace(_STEPS_A_CHANGE, replays)), replays, device)
     yield from _soak("mixed soak", MixedServer(device), max(replays // _MIXED_SHARE, 1), device)
