@@ -13,7 +13,7 @@ from pathlib import Path
 from stepgraph.runtime.files import read_limited
 
 SUFFIX = ".kernel"
-ENTRY_NAME = re.compile(r"(?P<kernel>\w*)-(?P<architecture>\w+)-[0-9a-f]{32}")
+_ENTRY_NAME = re.compile(r"\w*-\w+-[0-9a-f]{32}")  # kernel, architecture and digest
 _CHECKSUM_BYTES = 32
 
 
@@ -52,7 +52,7 @@ def write(key: str, payload: bytes) -> None:
 def entries() -> list[Path]:
     """The folder is the user's choice and may hold other files, which are left out."""
     paths = cache_folder().glob("*" + SUFFIX)
-    return sorted(path for path in paths if ENTRY_NAME.fullmatch(path.stem) and path.is_file())
+    return sorted(path for path in paths if _ENTRY_NAME.fullmatch(path.stem) and path.is_file())
 
 
 def clear() -> int:

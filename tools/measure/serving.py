@@ -120,7 +120,5 @@ class SparseProblem(ServingProblem):
         return np.concatenate(results)
 
 
-def serving_problem(
-    case: Case, device: object, layers: int | None = None, arena: Arena | None = None
-) -> ServingProblem:
-    return (SparseProblem if case.top else ServingProblem)(case, device, layers, arena)
+def serving_problem(case: Case, device: object, arena: Arena) -> ServingProblem:
+    return (SparseProblem if case.top else ServingProblem)(case, device, arena=arena)

@@ -19,8 +19,7 @@ _LIBRARIES = {"stepgraph": "stepgraph.adapters.flashinfer", "FlashInfer": "flash
 def _time_plan(library: Any, data: Tensors, *, graphs: bool) -> Timing:
     """The offsets are on the host and the pages on the device, as vLLM gives them."""
     case, device = data.case, data.q.device
-    indptr, indices = data.page_lists()
-    lists = indptr.cpu(), indices.to(device), data.last_page_lengths().cpu()
+    lists = *data.page_lists(), data.last_page_lengths()
     buffers = [each.to(device, copy=True) for each in lists] if graphs else []
     wrapper = library.BatchDecodeWithPagedKVCacheWrapper(
         data.workspace(), "NHD", graphs, True, *buffers, backend="fa2"

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import stepgraph as sg
 from stepgraph.runtime.arrays.dtypes import get_dtype
@@ -34,14 +33,14 @@ def columns_of(case: Case) -> list[str]:
     return [column for column in SERVE_COLUMNS if case.shared or column != "unshared"]
 
 
-def measure(problem: ServingProblem, column: str = "ours", **keywords: Any) -> Cell:
-    """One checked time, of a new `Attention` that also takes `keywords`, in a new recording."""
+def measure(problem: ServingProblem, column: str = "ours") -> Cell:
+    """One checked time, of a new `Attention` in a new recording."""
     try:
         if isinstance(problem, SparseProblem):
             with problem.record_sparse() as graph:
                 return time_graph(problem, graph, problem.expected())
         modes = {"batch_invariant": column == "invariant", "share_prefixes": column != "unshared"}
-        with problem.serving_attention(**modes | keywords) as made:
+        with problem.serving_attention(**modes) as made:
             if column == "plan":
                 lengths = sg.asarray(problem.lengths, problem.device)
                 starts = sg.asarray(problem.query_starts, problem.device)
@@ -69,7 +68,7 @@ def run_cases(
             result = CaseResult(case, case.bytes, 0, False)
             try:
                 result.cells["floor"] = Cell(round(floor_us(case, device), 3))
-                finished.append(problem := serving_problem(case, device, arena=arena))
+                finished.append(problem := serving_problem(case, device, arena))
                 result.layers, result.cold = problem.layers, problem.cold
                 result.cells |= {column: measure(problem, column) for column in columns_of(case)}
                 result.cells |= runner.measure(problem)
