@@ -20,7 +20,7 @@ from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.streams import Event
 from stepgraph.tools.cli.options import DeviceOption, choose_device
 from stepgraph.tools.measure.random_fill import fill_normal
-from stepgraph.tools.measure.reference import TOLERANCES, expected_output, worst_error
+from stepgraph.tools.measure.reference import TOLERANCES, as_rows, expected_output, worst_error
 from stepgraph.tools.shape import Shape
 
 LAYERS = 32
@@ -113,11 +113,10 @@ class Model:
 
     def error(self, step: Rows) -> float:
         """Of the last step against dense attention, with its new tokens as given and as stored."""
-        # To the reference, each query is a row of its own that ends at that token.
-        count, rows = step.starts[-1], np.repeat(np.arange(len(step.lengths)), np.diff(step.starts))
-        lengths = step.lengths[rows] - (step.starts[rows + 1] - 1 - np.arange(count))
+        count = step.starts[-1]
+        rows = as_rows(step.table, step.lengths, step.starts, np.arange(count))
         q, k, v = (each[:, :count, None] for each in (self.q, self.k, self.v))
-        operands = q, self.k_pages, self.v_pages, step.table[rows], lengths
+        operands = q, self.k_pages, self.v_pages, *rows
         expected = expected_output(*operands, new_k=k, new_v=v), expected_output(*operands)
         return max(worst_error(self.out[:, :count].numpy(), each) for each in expected)
 

@@ -159,6 +159,14 @@ def expected_output(
     return out.numpy()
 
 
+def as_rows(
+    table: HostArray, lengths: HostArray, query_starts: HostArray, tokens: HostArray
+) -> tuple[HostArray, HostArray]:
+    """A table and lengths in which each of a ragged step's `tokens` ends a row of its own."""
+    rows = np.searchsorted(query_starts, tokens, side="right") - 1
+    return table[rows], lengths[rows] - (query_starts[rows + 1] - 1 - tokens)
+
+
 def worst_error(out: HostArray, expected: HostArray) -> float:
     """The largest relative error of any head of any row. It is infinite if `out` holds NaN."""
     if not expected.any():  # data that was never made must not agree with an idle kernel

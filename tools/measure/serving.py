@@ -14,7 +14,7 @@ from stepgraph.tools.measure.bandwidth import read_bandwidth
 from stepgraph.tools.measure.cases import Case
 from stepgraph.tools.measure.problem import Arena, Problem
 from stepgraph.tools.measure.random_fill import fill_normal
-from stepgraph.tools.measure.reference import expected_output
+from stepgraph.tools.measure.reference import as_rows, expected_output
 
 _RANDOM_TOKENS = 32
 _HOPPER_FLOPS_PER_SM = 700e12 / 132  # about what an H100 sustains in a 16-bit matrix product
@@ -58,12 +58,10 @@ class ServingProblem(Problem):
 
     @functools.cached_property
     def _expected(self) -> HostArray:
-        # To the reference, each query is a row of its own that ends at that token.
-        rows = np.searchsorted(self.query_starts, self._tokens, side="right") - 1
-        lengths = self.lengths[rows] - (self.query_starts[rows + 1] - 1 - self._tokens)
+        rows = as_rows(self.table, self.lengths, self.query_starts, self._tokens)
         q, (keys, values) = self._sample(self.q[None])[:, :, None], self._token_major
         keywords = {**self.options, "window": self.case.window}
-        return expected_output(q, keys, values, self.table[rows], lengths, **keywords)
+        return expected_output(q, keys, values, *rows, **keywords)
 
     def expected(self, *, append: bool = False) -> HostArray:
         assert not append
