@@ -14,9 +14,9 @@ from stepgraph.adapters._flashinfer.arguments import (
     refuse,
     split_pages,
 )
-from stepgraph.adapters._flashinfer.page_lists import Names, check_vector, checked_rows
-from stepgraph.adapters._flashinfer.paged import PagedWrapper
-from stepgraph.adapters._numbers import number
+from stepgraph.adapters._flashinfer.page_lists import Names, check_vector, checked_rows, plain_batch
+from stepgraph.adapters._flashinfer.paged import PagedWrapper, fill
+from stepgraph.adapters._numbers import are_plain, number
 from stepgraph.kernels.attention.geometry import MAX_LENGTH
 
 _NAMES = Names("indptr", "indices", "last_page_len")
@@ -59,6 +59,10 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
             float_workspace_buffer, kv_layout, backend, used, batch_invariant, max_length
         )
         self._use_tensor_cores = bool(use_tensor_cores)
+        # If `_replan` may follow the last plan: its arguments other than the lists, and its scores,
+        # which a `forward` may have replaced since.
+        self._settings: tuple[Any, ...] | None = None
+        self._planned_scores = checked_scores("NONE", -1, None, None)
 
     @property
     def use_tensor_cores(self) -> bool:
@@ -125,11 +129,54 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         check_vector(last_page_len, "last_page_len")
         given = indptr, indices, last_page_len
         rows = checked_rows(_NAMES, *given, shape["page_size"], seq_lens, block_tables)
-        self._plan_lists(
-            shape, scores, rows, lists, has_sinks, non_blocking=non_blocking, settings=settings
-        )
+        self._plan_anew(settings, shape, scores, rows, lists, has_sinks, non_blocking=non_blocking)
 
     begin_forward = plan
+
+    def reset_workspace_buffer(
+        self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor
+    ) -> None:
+        """A new `plan` must follow. Plans have memory of their own, and need no int workspace."""
+        self._settings = None
+        super().reset_workspace_buffer(float_workspace_buffer, int_workspace_buffer)
+
+    def _plan_anew(self, settings: tuple[Any, ...], *step: Any, **keywords: Any) -> None:
+        """`_plan_lists`, which `_replan` may then follow if the step has one block table."""
+        self._settings = None
+        self._plan_lists(*step, **keywords)
+        if len(self._buckets or ()) == 1 and are_plain(settings):
+            self._settings, self._planned_scores = settings, self._scores
+
+    def _replan(
+        self,
+        settings: tuple[Any, ...],
+        lists: dict[str, Tensor],
+        *,
+        non_blocking: bool = True,
+        fill_buffers: bool = True,
+    ) -> bool:
+        """Takes a step that differs from the last only in its lists, and fits its objects.
+
+        Any other step, with its errors, is left to `_plan_anew`.
+        """
+        if not (are_plain(settings) and settings == self._settings and self._sizes is None):
+            return False
+        indices, last_page_len, indptr = lists.values()
+        bucket = plain_batch(indptr, indices, last_page_len, self._shape["page_size"])
+        if bucket is None:
+            return False
+        try:
+            copies = self._checked_copies(lists)
+            for (held,) in self._planned.values():
+                bucket.plan_on(held.attention)
+        except (TypeError, ValueError):
+            self._settings = None
+            return False
+        self._scores, self._buckets = self._planned_scores, [bucket]
+        self._tokens = len(bucket.lengths) * self._shape["query_tokens"]
+        if fill_buffers:
+            fill(copies, non_blocking)
+        return True
 
     def _checked_shape(
         self,
@@ -296,4 +343,4 @@ def fast_decode_plan(
     check_vector(indptr, names.indptr, last_page_len.numel() + 1)
     last = last_page_len if size > 1 or last_page_len.is_cpu else None
     rows = checked_rows(names, indptr, indices, last, size)
-    self._plan_lists(shape, scores, rows, lists, None, fill_buffers=False, settings=settings)
+    self._plan_anew(settings, shape, scores, rows, lists, None, fill_buffers=False)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from stepgraph.adapters._flashinfer.arguments import Scores, Shape, check_choice, mask_keywords
-from stepgraph.adapters._flashinfer.page_lists import Rows, plain_batch, split_batch
+from stepgraph.adapters._flashinfer.page_lists import Rows, split_batch
 from stepgraph.adapters._flashinfer.pool import Limits, Pool, needed_limits
 from stepgraph.adapters._flashinfer.wrapper import Wrapper
-from stepgraph.adapters._numbers import are_plain, number
+from stepgraph.adapters._numbers import number
 
 _BACKENDS = "auto", "fa2", "fa3", "trtllm-gen", "cute-dsl", "cudnn", "cutile"
 _GRAPH_TOKENS = 1 << 17  # by default. One row could fill the whole buffer, but the table is dense
@@ -21,7 +21,7 @@ def _as_bytes(workspace: Tensor) -> Tensor:
     return workspace.view(-1).view(torch.uint8)
 
 
-def _fill(copies: list[tuple[Tensor, Tensor]], non_blocking: bool) -> None:
+def fill(copies: list[tuple[Tensor, Tensor]], non_blocking: bool) -> None:
     for buffer, values in copies:
         if values.data_ptr() != buffer.data_ptr():  # engines fill the buffers themselves
             target = buffer if (size := values.numel()) == buffer.numel() else buffer[:size]
@@ -48,9 +48,6 @@ class PagedWrapper(Wrapper):
         self._buffers, self._has_max_length = buffers, max_length is not None
         self._batch_invariant = bool(batch_invariant)
         self._paged_kv_indices_buf = next(iter(buffers.values()), None)  # SGLang fills it
-        self._settings: tuple[Any, ...] | None = (
-            None  # of the last plan, if `_replan` may follow it
-        )
         self._sizes: list[int] | None = None  # a list in the trial run of `workspace_size`
 
     @property
@@ -86,7 +83,7 @@ class PagedWrapper(Wrapper):
             )
         workspace = _as_bytes(float_workspace_buffer)
         self._pool = Pool(self._KIND, self.device, workspace, self._max_length)
-        self._planned, self._buckets, self._settings = {}, None, None
+        self._planned, self._buckets = {}, None
 
     def workspace_size(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
         """The bytes of float and int workspace for `plan`'s arguments, less `non_blocking`."""
@@ -119,12 +116,8 @@ class PagedWrapper(Wrapper):
         *,
         non_blocking: bool = True,
         fill_buffers: bool = True,
-        settings: tuple[Any, ...] = (),
     ) -> None:
-        """`lists` are the caller's tensors by name, in the order of the buffers.
-
-        `settings` are a decode plan's other arguments.
-        """
+        """`lists` are the caller's tensors by name, in the order of the buffers."""
         copies = self._checked_copies(lists)
         fixed = self._fixed or (self._graph_limits(rows) if copies else None)
         if self._sizes is not None:
@@ -132,44 +125,9 @@ class PagedWrapper(Wrapper):
             for each in [fixed] if fixed else map(self._pool.rounded, map(needed_limits, buckets)):
                 self._sizes.append(self._pool.workspace_size(shape | mask_keywords(scores), each))
             return
-        self._settings = None
         self._plan(shape, scores, rows, fixed, has_sinks)
         if fill_buffers:
-            _fill(copies, non_blocking)
-        if len(self._planned_buckets()) == 1 and are_plain(settings):
-            self._settings, self._planned_scores = settings, scores
-
-    def _replan(
-        self,
-        settings: tuple[Any, ...],
-        lists: dict[str, Tensor],
-        *,
-        non_blocking: bool = True,
-        fill_buffers: bool = True,
-    ) -> bool:
-        """Takes a decode step that differs from the last only in its lists, and fits its objects.
-
-        Any other step, with its errors, is left to `_plan_lists`.
-        """
-        if not (are_plain(settings) and settings == self._settings and self._sizes is None):
-            return False
-        indices, last_page_len, indptr = lists.values()
-        if (
-            bucket := plain_batch(indptr, indices, last_page_len, self._shape["page_size"])
-        ) is None:
-            return False
-        try:
-            copies = self._checked_copies(lists)
-            for (held,) in self._planned.values():
-                bucket.plan_on(held.attention)
-        except (TypeError, ValueError):
-            self._settings = None
-            return False
-        self._scores, self._buckets = self._planned_scores, [bucket]
-        self._tokens = len(bucket.lengths) * self._shape["query_tokens"]
-        if fill_buffers:
-            _fill(copies, non_blocking)
-        return True
+            fill(copies, non_blocking)
 
     def _checked_copies(self, lists: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
         copies: list[tuple[Tensor, Tensor]] = []

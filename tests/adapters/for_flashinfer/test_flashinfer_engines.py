@@ -264,6 +264,14 @@ def test_plans_that_each_fit_the_workspace_do_so_in_any_order():
         verify(ours.run_return_lse(q, (pages.k, pages.v)), q, pages, decodes(lengths))
 
 
+def test_the_same_plan_may_follow_a_new_workspace():
+    (pages, q, cache), ours = setting("cpu"), decode_wrapper("cpu")
+    for _ in range(2):
+        ours.reset_workspace_buffer(workspace("cpu"), torch.empty(0))
+        plan_decode(ours, pages, LENGTHS)
+        verify(ours.run_return_lse(q, cache), q, pages, decodes(LENGTHS))
+
+
 def test_a_workspace_that_a_graph_may_use_cannot_be_replaced():
     pages = Pages("cpu", 4)
     ours = decode_graph_wrapper("cpu", pages)
