@@ -120,6 +120,7 @@ class BatchMLAPagedAttentionWrapper(PagedWrapper):
     """
 
     _KIND = sg.Attention
+    _MAY_OUTGROW = True  # 128 heads can need more than FlashInfer's usual 128 MiB
 
     def __init__(
         self,
@@ -139,7 +140,6 @@ class BatchMLAPagedAttentionWrapper(PagedWrapper):
         given = kv_indices, qo_indptr, kv_indptr, kv_len_arr
         buffers = dict(zip(_LISTS, given, strict=True)) if use_cuda_graph else {}
         super().__init__(float_workspace_buffer, "NHD", "auto", buffers, False, max_length)
-        self._pool.may_outgrow = True  # 128 heads can need more than FlashInfer's usual 128 MiB
 
     def plan(
         self,

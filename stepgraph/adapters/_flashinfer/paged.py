@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepgraph.adapters._flashinfer.arguments import Scores, Shape, check_choice, mask_keywords
 from stepgraph.adapters._flashinfer.page_lists import Rows, split_batch
-from stepgraph.adapters._flashinfer.pool import Limits, Pool, needed_limits
+from stepgraph.adapters._flashinfer.pool import Limits, needed_limits
 from stepgraph.adapters._flashinfer.wrapper import Wrapper
 from stepgraph.adapters._numbers import number
 
@@ -81,9 +81,7 @@ class PagedWrapper(Wrapper):
                 f"float_workspace_buffer must be on {self.device}, "
                 f"got {float_workspace_buffer.device}"
             )
-        workspace = _as_bytes(float_workspace_buffer)
-        self._pool = Pool(self._KIND, self.device, workspace, self._max_length)
-        self._planned, self._buckets = {}, None
+        self._use_workspace(_as_bytes(float_workspace_buffer))
 
     def workspace_size(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
         """The bytes of float and int workspace for `plan`'s arguments, less `non_blocking`."""

@@ -48,17 +48,21 @@ class Pool:
     """
 
     def __init__(
-        self, kind: Any, device: torch.device, workspace: Tensor | None, max_length: int
+        self,
+        kind: Any,
+        device: torch.device,
+        workspace: Tensor | None,
+        max_length: int,
+        may_outgrow: bool,
     ) -> None:
         self._kind, self._device, self._workspace = kind, device, workspace
-        self._max_length = max_length
-        self.may_outgrow = False  # whether an object that needs more workspace allocates its own
+        self._max_length, self._may_outgrow = max_length, may_outgrow
         self._held: list[Held] = []  # the most recently used first
 
     def make(self, shape: Shape, limits: Limits) -> Held:
         """An object that the pool does not keep."""
         keywords, workspace = shape | limits.keywords(), self._workspace
-        if self.may_outgrow and workspace is not None:
+        if self._may_outgrow and workspace is not None:
             fits = self.workspace_size(shape, limits) <= workspace.numel()
             workspace = workspace if fits else None
         attention = self._kind(**keywords, device=self._device, workspace=workspace)

@@ -34,6 +34,7 @@ class Wrapper:
     """An attention object has one mask, but `forward` may ask for any. So each gets its own."""
 
     _KIND: ClassVar[Any]
+    _MAY_OUTGROW = False  # whether an object that needs more workspace allocates its own
 
     def __init__(
         self,
@@ -45,13 +46,16 @@ class Wrapper:
         self.device = device
         self._head_major = is_head_major(kv_layout)
         self._max_length = MAX_LENGTH if max_length is None else max_length
-        self._pool = Pool(self._KIND, device, workspace, self._max_length)
         self._fixed: Limits | None = None  # once a graph may point to the objects
         self._shape: Shape = {}
         self._mask: Shape = {}  # of the plan
+        self._slopes: Tensor | None = None
+        self._use_workspace(workspace)
+
+    def _use_workspace(self, workspace: Tensor | None) -> None:
+        self._pool = Pool(self._KIND, self.device, workspace, self._max_length, self._MAY_OUTGROW)
         self._planned: dict[Any, list[Held]] = {}  # for each mask, an object for each bucket
         self._buckets: list[Bucket] | None = None  # None unless the last plan succeeded
-        self._slopes: Tensor | None = None
 
     def prewarm_paged_kv_stride_variant(self, variant: str = "independent") -> None:
         """There is nothing to load: the same kernels take keys and values of unequal strides."""

@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 
 import stepgraph as sg
 from stepgraph.adapters import flashinfer
+from stepgraph.kernels.mixed.plan import MixedLimits
 
 from support.bad_input import raises_naming
 from support.latent import DIM, HEADS, SCALE, VALUE_DIM, LatentPages, attend_ragged, latent_plan
@@ -61,6 +62,15 @@ def test_metadata_and_packed_tensors_with_too_little_workspace(device, form):
     wanted = step.expected(sinks=sinks)
     assert_close(out, wanted[0])
     assert_logs_close(lse, wanted[1])
+
+
+def test_a_workspace_that_is_given_later_may_also_be_too_small(monkeypatch):
+    step, small = Step("cpu", 16), torch.zeros(16, dtype=torch.uint8)
+    step.wrapper.reset_workspace_buffer(small, torch.empty(0))
+    # The CPU splits no row, and so needs no workspace.
+    monkeypatch.setattr(MixedLimits, "workspace_bytes", 1024)
+    step.wrapper.plan(*step.planned)
+    assert_close(step.wrapper.run(query=step.q, kv_cache=step.cache), step.expected()[0])
 
 
 @pytest.mark.slow
