@@ -15,8 +15,7 @@ from vllm import LLM, ModelRegistry, SamplingParams
 
 import stepgraph as sg
 from stepgraph.runtime.launch import Launch
-
-from support.vllm.loopback import LOOPBACK, meet_in_file
+from stepgraph.tools.bench.peers.jobs import LOOPBACK, meet_in_file
 
 # These take seconds, which each fork would spend again.
 for module in (

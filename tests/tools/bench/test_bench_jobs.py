@@ -68,7 +68,8 @@ def test_replies_that_end_early_get_no_time():
 @pytest.mark.slow
 def test_vllm_gets_the_same_model_and_jobs_and_its_failure_is_told(tmp_path, monkeypatch):
     (executor := tmp_path / "vllm/v1/executor").mkdir(parents=True)
-    (executor / "uniproc_executor.py").touch()
+    for kind in "uniproc", "multiproc":
+        (executor / f"{kind}_executor.py").touch()
     (tmp_path / "vllm/__init__.py").write_text(FAKE_VLLM)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     given = "tiny", {"one": jobs.make_job("one", 1000, 64)}, Limits(8, 68), {"one": 1.0}

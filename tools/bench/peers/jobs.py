@@ -17,13 +17,15 @@ from typing import Any, NamedTuple
 
 from stepgraph.engine.families.known import FAMILIES
 
-_ENVIRONMENT = {
+LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",  # else it finds its address by opening a socket to the outside
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "VLLM_NO_USAGE_STATS": "1",
+}
+_ENVIRONMENT = LOOPBACK | {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -60,6 +62,13 @@ def has_vllm() -> bool:
     return importlib.util.find_spec("vllm") is not None
 
 
+def meet_in_file(folder: Path) -> None:
+    """Makes vLLM's ranks meet there, since their TCP store would listen on every interface."""
+    for kind in "uniproc", "multiproc":
+        executor: Any = importlib.import_module(f"vllm.v1.executor.{kind}_executor")
+        executor.get_distributed_init_method = lambda *_: f"file://{folder}/store"
+
+
 def _whole_config(config: dict[str, Any], max_length: int) -> dict[str, Any]:
     classes = [FAMILIES[config["model_type"]].stem + "ForCausalLM"]
     return config | {
@@ -93,9 +102,7 @@ def time_vllm(
 
 def _main(folder: Path) -> None:
     vllm, given = importlib.import_module("vllm"), json.loads((folder / "jobs.json").read_text())
-    # Its one rank meets itself in a file, since a TCP store would listen on every interface.
-    executor: Any = importlib.import_module("vllm.v1.executor.uniproc_executor")
-    executor.get_distributed_init_method = lambda *_: (folder / "store").as_uri()
+    meet_in_file(folder)
     quiet = {"skip_tokenizer_init": True, "disable_log_stats": True}
     engine = vllm.LLM(model=str(folder), load_format="dummy", **quiet, **given["options"])
 
