@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 
 from stepgraph.adapters import _ops
 from stepgraph.adapters import flash_attn_interface as fa3
+from stepgraph.tools.bench.peers.jobs import vllm_has
 
 from support.bad_input import raises_naming
 from support.flash_attn import (
@@ -30,7 +31,6 @@ from support.tensors import (
     slopes,
     torch,
 )
-from support.vllm import has_part
 
 
 class Serving:
@@ -207,7 +207,7 @@ def test_what_cannot_be_honoured_raises(engine, change):
 
 
 # Not a skip, which --require-gpu would fail: vLLM's fork is no requirement of the GPU tests.
-if has_part("vllm_flash_attn/_vllm_fa3_C.abi3.so"):
+if vllm_has("vllm_flash_attn/_vllm_fa3_C.abi3.so"):
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("queries", [(1, 1, 1, 1), (30, 1, 4, 17)], ids=["decodes", "mixed"])

@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 
 from stepgraph.adapters import _ops
 from stepgraph.adapters import flash_attn_interface as fa3
+from stepgraph.tools.bench.peers.jobs import vllm_has
 
 from support.bad_input import raises_naming
 from support.flash_attn import starts
@@ -22,7 +23,6 @@ from support.tensors import (
     seeded,  # noqa: F401
     torch,
 )
-from support.vllm import has_part
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +85,7 @@ def test_qv_cannot_go_with_fp8():
 
 
 # Not a skip, which --require-gpu would fail: vLLM's fork is no requirement of the GPU tests.
-if has_part("vllm_flash_attn/_vllm_fa3_C.abi3.so"):
+if vllm_has("vllm_flash_attn/_vllm_fa3_C.abi3.so"):
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("rows", [DECODES, MIXED], ids=["decodes", "mixed"])

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("torch")
 
 from stepgraph.adapters import flash_mla
+from stepgraph.tools.bench.peers.jobs import vllm_has
 
 from support.bad_input import raises_naming
 from support.latent import (
@@ -29,7 +30,6 @@ from support.tensors import (
     seeded,  # noqa: F401
     torch,
 )
-from support.vllm import has_part
 
 LENGTHS = [70, 0, 2, 128]  # the third row may have fewer keys than queries
 
@@ -155,7 +155,7 @@ def assert_libraries_agree(run):
 
 
 # Not a skip, which --require-gpu would fail: FlashMLA is no requirement of the GPU tests.
-if has_part("third_party/flashmla/flash_mla_interface.py"):
+if vllm_has("third_party/flashmla/flash_mla_interface.py"):
 
     @pytest.mark.gpu
     @pytest.mark.parametrize(("tokens", "causal"), [(1, False), (3, True), (3, False)])

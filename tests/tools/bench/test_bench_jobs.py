@@ -65,6 +65,16 @@ def test_replies_that_end_early_get_no_time():
         jobs.make_job("one", 1000, 64).seconds(lambda asks: [[0] for _ in asks])
 
 
+def test_a_vllm_of_only_its_kernels_is_left_out(tmp_path, monkeypatch):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").touch()
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not jobs.has_vllm()
+    (tmp_path / "vllm/v1/engine").mkdir(parents=True)
+    assert jobs.has_vllm()
+
+
 @pytest.mark.slow
 def test_vllm_gets_the_same_model_and_jobs_and_its_failure_is_told(tmp_path, monkeypatch):
     (executor := tmp_path / "vllm/v1/executor").mkdir(parents=True)

@@ -58,8 +58,14 @@ class Job(NamedTuple):
         return seconds
 
 
+def vllm_has(part: str) -> bool:
+    """Without importing it. The other benchmarks' peers may be a `vllm` of only its kernels."""
+    folders = getattr(importlib.util.find_spec("vllm"), "submodule_search_locations", None)
+    return any(Path(folder, part).exists() for folder in folders or ())
+
+
 def has_vllm() -> bool:
-    return importlib.util.find_spec("vllm") is not None
+    return vllm_has("v1/engine")
 
 
 def meet_in_file(folder: Path) -> None:
