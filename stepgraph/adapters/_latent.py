@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from stepgraph.adapters import _ops
+
 
 def _are_adjacent(latent: Tensor, rotary: Tensor) -> bool:
     strides = zip(latent.shape[:-1], latent.stride(), rotary.stride(), strict=False)
@@ -25,7 +27,7 @@ def joined(latent: Tensor, rotary: Tensor, names: str) -> Tensor:
     if not rotary.shape[-1]:
         return latent
     # Neither tracing nor autograd can follow a view that is wider than what it is taken from.
-    learns = torch.is_grad_enabled() and (latent.requires_grad or rotary.requires_grad)
+    learns = _ops.needs_grad(latent, rotary)
     if torch.compiler.is_compiling() or learns or not _are_adjacent(latent, rotary):
         return torch.cat((latent, rotary), -1)
     shape = *latent.shape[:-1], latent.shape[-1] + rotary.shape[-1]

@@ -89,6 +89,15 @@ def _is_watched(arguments: list[Any]) -> bool:
     return bool(torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
+def needs_grad(*arrays: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
+
+
+def is_on_host(x: Tensor) -> bool:
+    """Whether its values can be checked at no cost. Elsewhere, bad ones must do no harm."""
+    return bool(x.is_cpu and not torch.compiler.is_compiling())
+
+
 def check_axes(axes: str, **arrays: Tensor) -> None:
     for name, array in arrays.items():
         if array.ndim != axes.count(",") + 1:

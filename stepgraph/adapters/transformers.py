@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from stepgraph.adapters import pytorch
+from stepgraph.adapters import _ops, pytorch
 from stepgraph.adapters._kv_cache import KV_CACHE
 from stepgraph.adapters._numbers import number
 from stepgraph.adapters._transformers import continuous, latents, packed
@@ -151,8 +151,7 @@ def _attention(
         raise ValueError(f"attention_mask has {len(mask.real)} rows, but the batch has {len(k)}")
     if torch.is_autocast_enabled(q.device.type):  # RoPE has promoted some to float32
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    inputs = (q, k, v, sinks) if torch.is_grad_enabled() else ()
-    needs_grad = any(x is not None and x.requires_grad for x in inputs)
+    needs_grad = _ops.needs_grad(q, k, v, sinks)
     if paged and needs_grad:
         raise RuntimeError("a PagedCache gives no gradients: use it under torch.no_grad()")
     if has_bounds and not batching and (paged or (mask.causal and k.shape[1] != q.shape[1])):

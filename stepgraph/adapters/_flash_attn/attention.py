@@ -16,10 +16,6 @@ _KEY_BYTES_PER_ENTRY = 32  # a table's entry takes 8 bytes: here, and again in t
 _MIN_ENTRIES_PER_KEY = 8
 
 
-def needs_grad(*arrays: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
-
-
 def unpacked(packed: Tensor, name: str, leading: str, count: int) -> tuple[Tensor, ...]:
     """Views of the `count` arrays that are stacked before the heads."""
     _ops.check_axes(axes := f"{leading}, {count}, heads, dim", **{name: packed})
@@ -58,7 +54,7 @@ def paged(
     scores: Scores,
     deterministic: bool = False,
 ) -> Result:
-    if deterministic and needs_grad(k, v):
+    if deterministic and _ops.needs_grad(k, v):
         raise ValueError(
             "deterministic=True cannot go with gradients for the pages of a table: those "
             "of a page that rows share are summed in no fixed order"

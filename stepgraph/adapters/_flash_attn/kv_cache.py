@@ -14,7 +14,6 @@ from stepgraph.adapters._flash_attn.rows import (
     Result,
     batch_of,
     check_rows,
-    is_on_host,
     places,
     window_ranges,
 )
@@ -91,7 +90,7 @@ def _counts(x: Tensor, starts: Tensor | None, name: str) -> Any:
         return x.shape[1]
     counts = starts.diff()
     sound = (counts >= 0).all() & (starts[0] >= 0) & (starts[-1] <= x.shape[0])
-    if is_on_host(starts) and not sound:
+    if _ops.is_on_host(starts) and not sound:
         raise ValueError(f"{name} must never fall, and must stay within the {x.shape[0]} tokens")
     return torch.where(sound, counts, -1)
 

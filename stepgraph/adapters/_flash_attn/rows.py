@@ -62,11 +62,6 @@ def check_starts(**arrays: Tensor | None) -> None:
         )
 
 
-def is_on_host(x: Tensor) -> bool:
-    """Whether its values can be checked at no cost. Elsewhere, bad ones must give NaN."""
-    return bool(x.is_cpu and not torch.compiler.is_compiling())
-
-
 def batch_of(q: Tensor, ragged: Ragged | None) -> Any:
     return q.shape[0] if ragged is None else ragged.starts.shape[0] - 1
 

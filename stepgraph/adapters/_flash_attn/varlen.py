@@ -9,7 +9,7 @@ from stepgraph.adapters import _ops
 from stepgraph.adapters._flash_attn import attention
 from stepgraph.adapters._flash_attn.heads import check_head_size
 from stepgraph.adapters._flash_attn.kv_cache import Cache, attend_cache
-from stepgraph.adapters._flash_attn.rows import Ragged, Result, batch_of, check_rows, is_on_host
+from stepgraph.adapters._flash_attn.rows import Ragged, Result, batch_of, check_rows
 from stepgraph.adapters._flash_attn.scores import Scores
 
 
@@ -59,7 +59,7 @@ def _used_rows(q: Tensor, ragged: Ragged | None, seqused_q: Tensor | None) -> Ra
         return ragged
     check_rows(batch_of(q, ragged), seqused_q=seqused_q)
     firsts, ends = ragged.bounds()
-    if is_on_host(seqused_q) and ((seqused_q < 0) | (seqused_q > ends - firsts)).any():
+    if _ops.is_on_host(seqused_q) and ((seqused_q < 0) | (seqused_q > ends - firsts)).any():
         raise ValueError("seqused_q must be from 0 to the number of queries that its row has")
     return ragged.using(firsts, firsts + seqused_q)
 
@@ -72,7 +72,7 @@ def _attend(
         return attention.unpaged(q, k, v, rows, starts, lengths, longest, scores)
     if table is None:
         return attention.own_pages(q, k, v, rows, lengths, scores)
-    if attention.needs_grad(q, k, v, scores.sinks):
+    if _ops.needs_grad(q, k, v, scores.sinks):
         return attention.paged(q, k, v, rows, table, lengths, scores, deterministic)
     check_head_size(q, "k", k)
     return attend_cache(q, rows, Cache(k, v, table, lengths), scores, num_splits)

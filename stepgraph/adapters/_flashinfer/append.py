@@ -128,7 +128,7 @@ def _append(
             raise ValueError(f"{name} must be on {k_pages.device}, got {given.device}")
     rows, positions, indices, indptr = map(as_index, lists.values())
     slots = _slots(rows, positions, indices, indptr, k_pages.shape[1])
-    if slots.is_cpu and not torch.compiler.is_compiling():
+    if _ops.is_on_host(slots):
         for token in ((slots < 0) & (rows >= 0)).nonzero()[:1, 0].tolist():
             raise ValueError(
                 f"batch_indices and positions put token {token} at position {positions[token]} of "
