@@ -131,6 +131,15 @@ def test_a_slot_past_the_cache_gives_its_query_nan(device, top, past):
     lists.verify(failed=[1])
 
 
+@pytest.mark.parametrize("top", [40, 600], ids=["whole", "split"])
+def test_a_slot_past_the_cache_in_any_heads_list_spoils_all_heads(device, top):
+    lists = Lists(device, (3, 2, top))
+    lists.slots[0, 0, -1] = lists.slots[2, 1, 0] = lists.count
+    lists.layer.poison(7)
+    lists.attend(slots=put(lists.slots, device))
+    lists.verify(failed=[0, 2])
+
+
 def test_lists_of_no_slots_and_no_queries(device):
     lists = Lists(device, (2, 0), sinks=sink_logits(PLAIN))
     assert not lists.solve().any()
