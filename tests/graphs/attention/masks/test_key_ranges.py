@@ -78,6 +78,17 @@ def test_a_serving_step(device, variant, mask):
         assert kinds_of_work(layer.attention) >= {"streamed", "tiles"}
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["rising", "falling"])
+def test_keys_between_ranges_are_not_read_in_either_order(device, order):
+    def mask(at, _):
+        first = 10 * np.arange(len(at))[::order]
+        return first, first + 4
+
+    problem = RangedProblem([(2, 90), (40, 420)], PLAIN, mask)
+    problem.on(device).solve()
+    mixed_layer(problem, device).solve()
+
+
 def test_long_ranges_are_split_and_shared_pages_are_right(device):
     rows = [(1, 4000), (3, 3900), (1, 3500), (1, 3600)]
     problem = RangedProblem(
