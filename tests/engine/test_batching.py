@@ -120,6 +120,17 @@ def test_the_youngest_is_preempted_and_goes_on_as_it_would_have(load):
 
 
 @pytest.mark.slow
+def test_a_preempted_request_stays_ahead_of_those_that_have_not_begun(load):
+    model = load(max_batch=2, cache_tokens=96)  # three pages each, until the oldest needs a fourth
+    oldest, preempted = (submit(model, text(30, n), 30, n) for n in range(2))
+    late = submit(model, text(3, 2), 2)
+    while len(oldest.tokens) < 25:
+        model.step(1)
+    assert (len(preempted.tokens), late.tokens) == (48 + 1 - 30, [])
+    assert [len(each.wait().tokens) for each in (oldest, preempted, late)] == [30, 30, 2]
+
+
+@pytest.mark.slow
 def test_a_window_lets_a_request_be_longer_than_the_cache(load, tmp_path):
     folder, ask = save_random("mistral", tmp_path), (text(100), 40)
     expected = submit(load(folder), *ask).wait().tokens
