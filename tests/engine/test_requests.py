@@ -109,6 +109,23 @@ def test_cancelling_frees_the_row_and_disturbs_no_other(load):
     assert (running.tokens, running.reason, waiting.tokens) == (so_far, "cancelled", [])
 
 
+def test_a_request_that_is_cancelled_during_a_run_takes_none_of_its_tokens(load, monkeypatch):
+    model, run, so_far = load(), Decoder.run, []
+    request = submit(model, 1)
+    model.step(2)
+
+    def cancelling(decoder, steps):
+        run(decoder, steps)
+        request.cancel()
+        so_far.append(list(request.tokens))
+
+    monkeypatch.setattr(Decoder, "run", cancelling)
+    while model.step(3):
+        pass
+    assert ([request.tokens], request.reason) == (so_far, "cancelled")
+    assert has_every_page(model)
+
+
 def test_a_request_that_nothing_refers_to_gives_up_its_row(load):
     model = load(max_batch=1)
     expected = submit(model, 0).wait().tokens
