@@ -6,8 +6,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from stepgraph import OutOfPages, PagePool
+from stepgraph import OutOfPages, PagePool, append
 
+from support.arrays import assert_same_bits, host, normal, put
 from support.bad_input import raises_naming
 from support.interrupts import interrupts
 
@@ -75,6 +76,34 @@ def test_unpublished_pages_go_first_and_then_the_oldest_prefix_from_its_end():
         pool.grow("a", 4)
     pool.grow("a")
     assert (matched(pool, second), matched(pool, first)) == (0, 2)
+
+
+@pytest.mark.parametrize("salt", ["first", "second"])
+def test_a_page_that_had_two_salts_is_found_by_neither_once_it_is_reused(device, salt):
+    pool, tokens = PagePool(1, 16), range(16)
+    own, foreign = (normal(seed, (16, 8, 128)) for seed in range(2))
+    k_pages, v_pages = (put(0 * own[None], device) for _ in range(2))
+
+    def store(sequence, values):
+        """Whatever the sequence does not have yet."""
+        if rest := 16 - (start := pool.length(sequence)):
+            pool.grow(sequence, rest)
+            new = put(values[start:], device)
+            append(k_pages, v_pages, new, new, pool.slots(sequence, start, 16))
+
+    pool.add("writer", 0)
+    store("writer", own)
+    for each in "first", "second":
+        pool.publish("writer", tokens, salt=each)
+    pool.free("writer")
+    pool.add("other", 0)
+    store("other", foreign)
+    pool.free("other")
+
+    found = pool.match("reader", tokens, salt=salt)
+    store("reader", own)
+    assert_same_bits(host(k_pages)[0], own)
+    assert found == 0
 
 
 def test_growing_into_a_published_page_copies_it():
