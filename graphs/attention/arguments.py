@@ -99,11 +99,10 @@ def checked_dense(
     device, latent = view(q, "q").place, v is None
     q = checked(q, "q", device, FLOAT_DTYPES)
     k = checked(k, "k", device, [q.dtype])
-    v = (
-        latent_values(k, _value_dim(value_dim, out), "k")
-        if latent
-        else checked(v, "v", device, [q.dtype])
-    )
+    if latent:
+        v = latent_values(k, _value_dim(value_dim, out), "k")
+    else:
+        v = checked(v, "v", device, [q.dtype])
     for name, array in ("q", q), ("k", k), ("v", v):
         if array.ndim != 4:
             raise ValueError(f"{name} must be [batch, tokens, heads, dim], got {array.shape}")
@@ -134,10 +133,8 @@ def checked_call(
     backward: bool = False,
     padded: bool = False,
 ) -> LayerCall:
-    scales, blocks = (
-        (options.k_scale, options.v_scale),
-        (options.k_block_scales, options.v_block_scales),
-    )
+    scales = options.k_scale, options.v_scale
+    blocks = options.k_block_scales, options.v_block_scales
     cache = with_slot_scales(cache, scales, blocks, written=options.new_k is not None)
     call = LayerCall(q, cache, checked_options(options, q, cache, backward=backward, padded=padded))
     out, lse = call.options.out, call.options.lse

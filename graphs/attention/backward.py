@@ -116,24 +116,11 @@ def prefill_backward(
 
     `out` and `lse` are the forward call's. A slot gets the sum over the rows that read it.
     """
-    options, targets = (
-        Options(out, lse, scale, sinks, soft_cap, alibi_slopes, score=score, score_data=score_data),
-        (dq, dk_pages, dv_pages),
+    options = Options(
+        out, lse, scale, sinks, soft_cap, alibi_slopes, score=score, score_data=score_data
     )
-    forward = (
-        q,
-        k_pages,
-        v_pages,
-        block_table,
-        lengths,
-        query_starts,
-        causal,
-        window,
-        key_ranges,
-        None,
-        None,
-        False,
-    )
+    targets, step = (dq, dk_pages, dv_pages), (block_table, lengths, query_starts)
+    forward = q, k_pages, v_pages, *step, causal, window, key_ranges, None, None, False
     made = run_function(_checked_paged, (d_out, *targets, *forward, *options), stream)
     return with_made(targets, made)
 
@@ -161,11 +148,9 @@ def dense_attention_backward(
     stream: object = None,
 ) -> tuple[Any, ...]:
     """The gradients of `dense_attention`: `(dq, dk, dv)`, and `d_sinks` if there are sinks."""
-    options, targets = (
-        Options(out, lse, scale, sinks, soft_cap, alibi_slopes, score=score, score_data=score_data),
-        (dq, dk, dv),
+    options = Options(
+        out, lse, scale, sinks, soft_cap, alibi_slopes, score=score, score_data=score_data
     )
-    forward = q, k, v, causal, window, key_ranges, None, False
-    return with_made(
-        targets, run_function(_checked_dense, (d_out, *targets, *forward, *options), stream)
-    )
+    targets, forward = (dq, dk, dv), (q, k, v, causal, window, key_ranges, None, False)
+    made = run_function(_checked_dense, (d_out, *targets, *forward, *options), stream)
+    return with_made(targets, made)

@@ -312,11 +312,8 @@ def checked_prefill(
     assert step.table is not None
     check_limits(step, geometry, step.table.shape)
     ranges = _checked_ranges(key_ranges, call, backward)
-    if (
-        (slopes := call.options.alibi_slopes) is not None
-        and slopes.ndim == 2
-        and slopes.shape[0] != batch
-    ):
+    slopes = call.options.alibi_slopes
+    if slopes is not None and slopes.ndim == 2 and slopes.shape[0] != batch:
         raise ValueError(f"alibi_slopes must have the {batch} rows of lengths, got {slopes.shape}")
     if even:
         check_rows(step, geometry, queries.shape[1], batch, cache.page_count, ranges)

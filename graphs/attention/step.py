@@ -85,17 +85,15 @@ def checked_ragged_step(
     return step._replace(queries=starts)
 
 
-def checked_key_ranges(given: Any, device: Device, *shapes: tuple[int, ...]) -> Indices | None:
+def checked_key_ranges(
+    given: Any, device: Device, shape: tuple[int, ...] | None = None
+) -> Indices | None:
     """Any values will do: the device cuts them to their row."""
     if given is None:
         return None
     ranges = checked_indices(given, "key_ranges", device, axes=None)
-    if (
-        ranges.ndim not in (2, 3)
-        or ranges.shape[-1] != 2
-        or (shapes and ranges.shape not in shapes)
-    ):
-        wanted = shapes[0] if shapes else "((batch,) tokens, 2)"
+    if ranges.ndim not in (2, 3) or ranges.shape[-1] != 2 or shape not in (None, ranges.shape):
+        wanted = shape or "((batch,) tokens, 2)"
         raise ValueError(f"key_ranges must have shape {wanted}, got {ranges.shape}")
     return ranges
 

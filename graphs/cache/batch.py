@@ -153,11 +153,10 @@ class Batch:
         self._entries[row], self._ids[row] = entry, id(entry) if live else 0
         self._lengths[row], self._live[row] = entry.length, live
         self._room[row] = room = self._allocator.room(entry)
-        (
-            self._shared_tails.add
-            if room % self._allocator.page_size
-            else self._shared_tails.discard
-        )(row)
+        if room % self._allocator.page_size:
+            self._shared_tails.add(row)
+        else:
+            self._shared_tails.discard(row)
         self._widen(len(entry.pages))
         held = self._table.entries[row]
         pages = np.full(len(held), NO_PAGE, INT32)

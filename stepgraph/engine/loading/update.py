@@ -43,12 +43,8 @@ class Write:
     def run(self, stream: Stream) -> None:
         """Waits, so that one tensor's staging memory is held at a time."""
         source, window = self.source, self.window
-        alike = (source.dtype, source.place, source.size) == (
-            window.dtype,
-            window.place,
-            window.size,
-        )
-        if alike and not self.part.offset:
+        alike = source.dtype == window.dtype and source.place is window.place
+        if alike and source.size == window.size and not self.part.offset:
             window.copy_from(source.reshape(window.shape), stream=stream)
         else:
             window.copy_from(spread(self.on_host(), window.shape), stream=stream)

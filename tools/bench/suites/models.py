@@ -18,11 +18,8 @@ from stepgraph.tools.measure.random_fill import fill_normal
 Config = dict[str, Any]
 Shape = tuple[int, ...]
 
-_DEVIATIONS = {
-    WeightFormat.FP8: 1,
-    WeightFormat.MXFP4: 2.9,
-    WeightFormat.INT4: 4.6,
-}  # of its numbers
+# The standard deviation of each format's random numbers, before their scales.
+_DEVIATIONS = {WeightFormat.FP8: 1, WeightFormat.MXFP4: 2.9, WeightFormat.INT4: 4.6}
 
 
 def _config(layers: int, hidden: int, intermediate: int, **others: Any) -> Config:
@@ -33,23 +30,29 @@ def _config(layers: int, hidden: int, intermediate: int, **others: Any) -> Confi
 
 
 _8B = _config(32, 4096, 14336)
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 _QWEN3_MOE = {
     "model_type": "qwen3_moe",
     "vocab_size": 151936,
     "num_key_value_heads": 4,
     "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "decoder_sparse_step": 1,
+    "norm_topk_prob": True,
 }
-_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_QWEN3_MOE |= {"decoder_sparse_step": 1, "norm_topk_prob": True}
 _GPT_OSS = {
     "model_type": "gpt_oss",
     "vocab_size": 201088,
     "num_attention_heads": 64,
     "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "quantization_config": {"quant_method": "mxfp4"},
 }
-_GPT_OSS |= {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
-_GPT_OSS |= {"quantization_config": {"quant_method": "mxfp4"}}
 _ALTERNATING = ["sliding_attention", "full_attention"]
 _TINY_EXPERTS = {
     "vocab_size": 1024,
@@ -60,8 +63,7 @@ _TINY_EXPERTS = {
 CONFIGS = {
     "1b": _config(16, 2048, 8192),
     "8b": _8B,
-    "8b-fp8": _8B
-    | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}},
+    "8b-fp8": _8B | {"quantization_config": _FP8},
     "8b-int4": _8B | {"quantization_config": _INT4},
     "30b-a3b": _config(48, 2048, 6144, **_QWEN3_MOE),
     "30b-a3b-12": _config(12, 2048, 6144, **_QWEN3_MOE),
