@@ -24,9 +24,7 @@ class Inputs {
     // Calls `visit(word, row, first element)`.
     template <class Visit>
     void each(Visit visit) {
-      unsigned thread = threadIdx.x;
-      // Else the compiler works out each word's place before the main loop, and spills them.
-      if constexpr (kRegisters > 12 || S::kWide) asm volatile("" : "+r"(thread));
+      const unsigned thread = unhoisted<(kRegisters > 12 || S::kWide)>(threadIdx.x);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const unsigned index = thread + i * S::kThreads;
@@ -148,7 +146,7 @@ class Inputs {
               unsigned token) const {
     using Unit = Either<S::kLayout == kContiguous, uint4, Stored>;
     constexpr int kPerUnit = sizeof(Unit) / sizeof(Stored);
-    for (int element = coord.thread * kPerUnit; element < Tile::kDim;
+    for (int element = unhoisted<S::kWide>(coord.thread) * kPerUnit; element < Tile::kDim;
          element += S::kTeamThreads * kPerUnit) {
       const Unit unit = *reinterpret_cast<const Unit*>(source + element);
       *reinterpret_cast<Unit*>(tile + Tile::offset(token % kTileTokens, element)) = unit;

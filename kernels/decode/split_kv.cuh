@@ -81,6 +81,14 @@ struct SplitShape : Config {
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 };
 
+// The same value. Else the compiler works out all that follows from it before the main loop, and
+// may spill that.
+template <bool kOn>
+unsigned unhoisted(unsigned value) {
+  if constexpr (kOn) asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Where a thread stands in the grid.
 template <class S>
 struct ThreadCoord {

@@ -19,8 +19,8 @@ from support.cubins import check_compiles
 pytestmark = pytest.mark.slow
 
 
-def geometry_of(variant):
-    return make_geometry(**variant.keywords(), max_batch=64, max_length=8192)
+def geometry_of(variant, max_length=8192):
+    return make_geometry(**variant.keywords(), max_batch=64, max_length=max_length)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,9 @@ def geometry_of(variant):
     [
         ("sm_90a", LATENT, "split"),
         ("sm_90a", LATENT, "prefill"),
+        ("sm_90a", LATENT, "long split"),
         ("sm_90a", WIDE, "split"),
+        ("sm_90a", WIDE, "long split"),
         ("sm_90a", WIDE, "prefill"),
         ("sm_90a", RECORDS, "sparse"),
         ("sm_80", LATENT, "prefill"),
@@ -36,8 +38,9 @@ def geometry_of(variant):
     ids=str,
 )
 def test_attention(architecture, variant, kernel):
-    geometry, properties = geometry_of(variant), ARCHITECTURES[architecture]
-    if kernel == "split":
+    geometry = geometry_of(variant, 1 << 18 if kernel == "long split" else 8192)
+    properties = ARCHITECTURES[architecture]
+    if kernel.endswith("split"):
         template = split_template(make_schedule(geometry, properties))
     else:
         heads = variant_of(geometry, listed=kernel == "sparse", ranges=kernel == "prefill")
