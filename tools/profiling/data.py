@@ -39,12 +39,27 @@ class Part:
 
 
 @dataclass(frozen=True)
+class TiledKeys:
+    """Keys [begin, end) of a row that go to the prefill kernel."""
+
+    row: int
+    rows: int  # more than one if the keys are a prefix that they share, and `row` is one of them
+    queries: int
+    begin: int
+    end: int
+    parts: int  # more than one if the keys are split across SMs
+
+
+@dataclass(frozen=True)
 class PlanShares:
-    """The stream-K schedule of one `DecodeAttention`: the tokens of each group of thread blocks."""
+    """One attention object's step. `groups` is the stream-K schedule of decode's kernel: the tokens
+    of each group of thread blocks.
+    """
 
     layers: int
     blocks_per_group: int
     groups: tuple[tuple[Part, ...], ...]
+    tiled: tuple[TiledKeys, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """`profile`: the timing of a graph's whole step, then of each of its nodes."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,34 +9,23 @@ import numpy as np
 from stepgraph.graphs.capture.cuda_recording import CudaRecording
 from stepgraph.graphs.capture.graph import Graph
 from stepgraph.graphs.capture.nodes import Node
-from stepgraph.kernels.decode.plan import DecodeState
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.driver import CudaError
 from stepgraph.runtime.cuda.streams import Event
-from stepgraph.runtime.launch import Cost, Launch
+from stepgraph.runtime.launch import Cost
 from stepgraph.runtime.scalars import checked_integer
 from stepgraph.tools.measure.environment import environment
 from stepgraph.tools.profiling import clocks
 from stepgraph.tools.profiling.activity import Unavailable
 from stepgraph.tools.profiling.data import NodeTime, Spread
 from stepgraph.tools.profiling.limits import Limits, compute_limit, read_limit
-from stepgraph.tools.profiling.result import Part, PlanShares, Profile
+from stepgraph.tools.profiling.plans import plans_of
+from stepgraph.tools.profiling.result import Profile
 from stepgraph.tools.profiling.stage import Stage, checked_preserve
 from stepgraph.tools.profiling.timeline import Timeline, spread
 
 _GPU_REPLAYS, _CPU_REPLAYS = 100, 5
 _ABOVE_LIMIT = 1.05  # of the read limit: more than its measurement varies by
-
-
-def _shares(state: DecodeState, layers: int) -> PlanShares:
-    workers = tuple(tuple(Part(x.row, x.begin, x.end) for x in each) for each in state.segments())
-    return PlanShares(layers, state.schedule.worker_blocks, workers)
-
-
-def _plans(launches: Sequence[Launch | None]) -> tuple[PlanShares, ...]:
-    """As they are now."""
-    layers = Counter(each.reads_plan for each in launches if each)
-    return tuple(_shares(x, n) for x, n in layers.items() if isinstance(x, DecodeState))
 
 
 def _time_steps(graph: Graph, stage: Stage, replays: int) -> tuple[Spread, Spread]:
@@ -167,10 +155,10 @@ def profile(
         with stage.preserving(arrays):
             step = _time_steps(graph, stage, replays)
             launches = [node._recorded.launch if node.enabled else None for node in nodes]
-            earlier_plans = _plans(launches)
+            earlier_plans = plans_of(launches)
             method, timeline = _time_nodes(graph, nodes, stage, replays, notes)
             traffic = [each.cost() if each and each.cost else None for each in launches]
-            plans = _plans(launches)
+            plans = plans_of(launches)
         limits = Limits(limit, compute_limit(device, traffic, notes))
     if plans != earlier_plans:
         notes.append(

@@ -1,7 +1,9 @@
 """The profile of a graph as one HTML file."""
 
+from collections.abc import Sequence
+
 from stepgraph.tools.profiling import summary, table
-from stepgraph.tools.profiling.data import NodeTime, PlanShares, ProfileData
+from stepgraph.tools.profiling.data import NodeTime, PlanShares, ProfileData, TiledKeys
 from stepgraph.tools.profiling.markup import (
     Markup,
     html_table,
@@ -15,6 +17,7 @@ from stepgraph.tools.profiling.markup import (
 )
 
 _COLOURS = 8  # the classes c0 to c7 of page.html
+_SHOWN_TILED = 16
 _ZOOM = Markup(
     '<input type="radio" name="zoom" id="zoom1" checked><label for="zoom1">whole step</label> '
     '<input type="radio" name="zoom" id="zoom8"><label for="zoom8">8&times;</label> '
@@ -62,7 +65,7 @@ def _bandwidth(profile: ProfileData, colours: dict[str, int]) -> Markup:
     return html_table([*table.TOTAL_HEADINGS, heading], rows, "totals")
 
 
-def _plan(plan: PlanShares) -> Markup:
+def _streamed(plan: PlanShares) -> Markup:
     max_tokens = max(summary.group_tokens(plan), default=0)
     stacks = []
     for number, group in enumerate(plan.groups):
@@ -79,7 +82,32 @@ def _plan(plan: PlanShares) -> Markup:
             for part in group
         )
         stacks.append(tag("div", *parts))
-    return joined([tag("p", summary.describe_plan(plan)), tag("div", *stacks, kind="plan")])
+    hint = (
+        "Decode's kernel, by stream-K. A column is one group of thread blocks, and its height the "
+        "tokens that the group reads. Colours and numbers tell the rows apart."
+    )
+    return joined([tag("p", hint, kind="hint"), tag("div", *stacks, kind="plan")])
+
+
+def _tiled(tiled: Sequence[TiledKeys]) -> Markup:
+    shown = sorted(tiled, key=lambda x: -x.queries * (x.end - x.begin))[:_SHOWN_TILED]
+    longest, rows = max(each.end for each in shown), []
+    for x in shown:
+        place = f"margin-left:{percent(x.begin, longest)};width:{percent(x.end - x.begin, longest)}"
+        meter = tag("div", tag("i", kind=f"c{x.row % _COLOURS}", style=place), kind="meter")
+        owner = f"{x.row}, shared by {x.rows:,} rows" if x.rows > 1 else str(x.row)
+        rows.append([owner, f"{x.queries:,}", f"{x.begin:,} to {x.end:,}", f"{x.parts:,}", meter])
+    hint = "The prefill kernel, most work first. A bar shows where in its row the keys lie."
+    if len(shown) < len(tiled):
+        hint += f" These are {len(shown)} of {len(tiled):,}."
+    listed = html_table(("row", "queries", "keys", "parts", ""), rows, "totals")
+    return joined([tag("p", hint, kind="hint"), tag("div", listed, kind="wide")])
+
+
+def _plan(plan: PlanShares) -> Markup:
+    streamed = _streamed(plan) if any(plan.groups) else ""
+    tiled = _tiled(plan.tiled) if plan.tiled else ""
+    return joined([tag("p", summary.describe_plan(plan)), streamed, tiled])
 
 
 def render_report(profile: ProfileData, comparison: str = "") -> str:
@@ -89,7 +117,7 @@ def render_report(profile: ProfileData, comparison: str = "") -> str:
         for node in profile.ranked()
         for name, label, *figures in [table.node_cells(node)]
     )
-    plans = joined(map(_plan, profile.plans)) or tag("p", "The graph has no decode attention.")
+    plans = joined(map(_plan, profile.plans)) or tag("p", "The graph has no paged attention.")
     return page(
         profile.title,
         profile.device,
@@ -108,12 +136,7 @@ def render_report(profile: ProfileData, comparison: str = "") -> str:
             "",
             tag("div", _bandwidth(profile, colours), kind="wide"),
         ),
-        section(
-            "The plan: how stream-K spread the rows",
-            "A column is one group of thread blocks, and its height the tokens that the group "
-            "reads. Colours and numbers tell the rows apart.",
-            plans,
-        ),
+        section("The plan: how the rows were spread", "", plans),
         section("Notes", "", tag("ul", *(tag("li", note) for note in profile.notes))),
         section(
             "Nodes, slowest first",

@@ -73,3 +73,5 @@ def _amounts(profile: Profile) -> Iterator[float]:
         yield from (node.flops or 0, node.compute_share or 0)
     for plan in profile.plans:
         yield from (part.end - part.begin for group in plan.groups for part in group)
+        for keys in plan.tiled:
+            yield from (keys.begin, keys.end - keys.begin, keys.rows, keys.queries, keys.parts)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepgraph.tools.profiling.data import NodeTime, PlanShares, ProfileData, Spread
@@ -112,15 +113,34 @@ def group_tokens(plan: PlanShares) -> list[int]:
     return [sum(part.end - part.begin for part in group) for group in plan.groups]
 
 
-def describe_plan(plan: PlanShares) -> str:
-    parts = Counter(part.row for group in plan.groups for part in group)
-    if not parts:
-        return f"{plan.layers} layers, and every row is empty"
+def _streamed(plan: PlanShares) -> Iterator[str]:
+    if not (parts := Counter(part.row for group in plan.groups for part in group)):
+        return
     tokens = group_tokens(plan)
     busy = [count for count in tokens if count] or [0]
-    return (
-        f"{plan.layers} layers; {sum(tokens):,} tokens in {len(parts):,} rows, of which "
+    yield (
+        f"{sum(tokens):,} tokens in {len(parts):,} rows, of which "
         f"{sum(count > 1 for count in parts.values()):,} are split (split-KV); "
         f"{len(busy)} of {len(tokens)} groups of {plan.blocks_per_group} blocks work, "
         f"on {min(busy):,} to {max(busy):,} tokens"
     )
+
+
+def _tiled(plan: PlanShares) -> Iterator[str]:
+    if own := [each for each in plan.tiled if each.rows <= 1]:
+        yield (
+            f"the prefill kernel has {sum(x.queries for x in own):,} queries on "
+            f"{sum(x.end - x.begin for x in own):,} keys in {len(own):,} rows, of which "
+            f"{sum(x.parts > 1 for x in own):,} are split"
+        )
+    if shared := [each for each in plan.tiled if each.rows > 1]:
+        yield (
+            f"{sum(x.end - x.begin for x in shared):,} keys in {len(shared):,} shared prefixes are "
+            f"read once, in place of {sum(x.rows * (x.end - x.begin) for x in shared):,}"
+        )
+
+
+def describe_plan(plan: PlanShares) -> str:
+    if not (clauses := [*_streamed(plan), *_tiled(plan)]):
+        return f"{plan.layers} layers, and every row is empty"
+    return "; ".join([f"{plan.layers} layers", *clauses])
