@@ -8,7 +8,7 @@ from stepgraph.kernels.attention.step import PlanState
 from stepgraph.runtime.jit import template
 from stepgraph.tools.measure.spin import SPIN
 
-from support.followed import Decoder
+from support.followed import SHAPE, Decoder
 
 pytestmark = pytest.mark.usefixtures("known_limits")
 STEP_US = 10_000  # on the device: far more than a GPU's host needs for a step
@@ -118,6 +118,18 @@ def test_shared_pages_read_many_times(device, clock, shares, monkeypatch):
     for loss in found.losses:
         assert f"{1 - 1 / rows:.0%} of the keys" in loss.cause
         assert "share_prefixes=True" in loss.remedy
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_remedy_for_shared_pages_clears_the_loss_unless_it_has_no_effect(
+    device, clock, invariant
+):
+    decoder = Decoder(device, 4, 32, 1)
+    options = {"share_prefixes": True, "batch_invariant": invariant, "device": device}
+    decoder.attention = sg.DecodeAttention(**SHAPE, max_batch=4, max_length=32, **options)
+    decoder.table = np.tile(decoder.table[0], (4, 1))
+    assert kinds(followed(decoder, lengths=(32,) * 4)) == ["shared_pages"] * invariant
 
 
 @pytest.mark.parametrize("device", ["cpu"])

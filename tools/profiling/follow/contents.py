@@ -69,6 +69,14 @@ def _recorded(state: PlanState, queries: tuple[int, ...] | None) -> tuple[int | 
     return min(queries[0], state.geometry.max_batch), queries[0]
 
 
+def _reads_once(state: PlanState) -> bool:
+    """The CPU device shares nothing, and is judged as a GPU would run the same object."""
+    if state.shares_prefixes or state.memory.place.is_gpu:
+        return state.shares_prefixes
+    geometry = state.geometry
+    return geometry.share_prefixes and not (geometry.batch_invariant or geometry.partition_tokens)
+
+
 def _count_keys(
     found: Contents, state: PlanState, rows: dict[int, tuple[int, int]], layers: int
 ) -> None:
@@ -76,7 +84,7 @@ def _count_keys(
     geometry = state.geometry
     begins = {row: max(n - count + 1 - geometry.window, 0) for row, (n, count) in rows.items()}
     found.keys += layers * sum(length - begins[row] for row, (length, _) in rows.items())
-    if state.shares_prefixes:
+    if _reads_once(state):
         return
     ranges = [
         (row, begins[row], n) for row, (n, count) in rows.items() if count <= MAX_QUERY_TOKENS

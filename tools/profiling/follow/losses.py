@@ -23,7 +23,7 @@ _REMEDIES = {
     "wait": "Keep the result on the device, or enqueue the next step before reading this one's.",
     "build": "Make every kind of call and every recording before the loop, and change what differs "
     "with update() or a named argument.",
-    "shared_pages": "Use Attention, or DecodeAttention with share_prefixes=True, which read a "
+    "shared_pages": "Use Attention or DecodeAttention with share_prefixes=True, which reads a "
     "shared page once.",
 }
 
