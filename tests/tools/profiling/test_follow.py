@@ -202,6 +202,8 @@ def test_a_loop_counts_the_steps_that_it_did(device):
     assert [step.run for step in found.steps] == [2, 2, 4, 4, 4, 4]
     assert [step.flops // PAIR_FLOPS for step in found.steps] == [28, 28, 32, 32, 32, 32]
     assert set(sizes(found)) == {(1, 2, 1, 2)}
+    table = str(found).partition("The longest 6 of 6 steps")[2].partition("\n\n")[0]
+    assert [line.split()[0] for line in table.splitlines()[2:]] == ["0-1", "2-5"]
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """A followed loop as text: the sentences and cells that the terminal and the report share."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stepgraph.tools.profiling.follow.data import LoopData, Loss, StepNode, StepTime
 from stepgraph.tools.profiling.follow.losses import LEAST_SHARE
@@ -94,20 +94,38 @@ def facts(profile: LoopData) -> dict[str, str]:
     return found | Limits(profile.read_gb_per_s, profile.peak_gflop_per_s).facts()
 
 
+def _launches(steps: Sequence[StepTime]) -> Iterator[range]:
+    """The steps of a `Loop`'s run are alike, so they share a line."""
+    first = 0
+    while first < len(steps):
+        own = range(first, min(first + max(steps[first].run, 1), len(steps)))
+        yield own
+        first = own.stop
+
+
+def _longest_steps(steps: Sequence[StepTime], most: int) -> str:
+    longest = sorted(_launches(steps), key=lambda x: -steps[x[0]].device_us - steps[x[0]].idle_us)
+    shown, rows = sorted(longest[:most], key=lambda own: own[0]), []
+    for own in shown:
+        number, *cells = step_cells(own[0], steps[own[0]])
+        rows.append([number if len(own) == 1 else f"{number}-{own[-1]}", *cells])
+    return (
+        f"The longest {sum(map(len, shown)):,} of {len(steps):,} steps. Rows and tokens are live "
+        f"of recorded.\n{columns(STEP_HEADINGS, rows, '>' * len(STEP_HEADINGS))}"
+    )
+
+
 def render_table(profile: LoopData, max_rows: int = SLOWEST) -> str:
     head = [printable(f"{profile.title} on {profile.device}")]
     head += [wrapped(label, text) for label, text in facts(profile).items()]
     losses = [wrapped("Largest loss", verdict(profile))]
     losses += [wrapped("Next", sentence(loss)) for loss in profile.losses[1:]]
-    longest = sorted(enumerate(profile.steps), key=lambda x: -x[1].device_us - x[1].idle_us)
-    steps = [step_cells(*each) for each in sorted(longest[:max_rows], key=lambda x: x[0])]
     shown = ranked(profile.slowest_nodes)[:max_rows]
     nodes = [[shortened(cell, 28) for cell in node_cells(node)] for node in shown]
     sections = [
         "\n".join(head),
         "\n".join(losses),
-        f"The longest {len(steps):,} of {len(profile.steps):,} steps. Rows and tokens are live of "
-        f"recorded.\n{columns(STEP_HEADINGS, steps, '>' * len(STEP_HEADINGS))}",
+        _longest_steps(profile.steps, max_rows),
         f"{len(nodes):,} of the {len(profile.slowest_nodes):,} nodes of step {profile.slowest}, "
         f"the slowest on the device.\n{columns(NODE_HEADINGS, nodes, '<<>>>>>')}",
         "\n".join(wrapped("Note", note) for note in profile.notes),
