@@ -49,6 +49,59 @@ def test_an_attention_object(name, most):
         sg.PrefillAttention(**past, max_tokens=1)
 
 
+def test_the_queries_of_a_step():
+    shape = LEAST | {"query_heads": 4096}
+    sg.Attention(**shape, max_tokens=2**17).close()
+    for make in sg.Attention, sg.Attention.workspace_size, sg.PrefillAttention:
+        with pytest.raises(ValueError, match="times query_heads must be at most 536,870,912"):
+            make(**shape, max_tokens=2**17 + 1)
+
+
+def test_a_mixed_steps_queries_tree_and_ranges():
+    attention = sg.Attention(**LEAST | {"max_length": 64}, max_tokens=64)
+    q, pages = np.ones((65, 1, 8), np.float32), np.full((1, 1024, 1, 8), 3, np.float32)
+    step, tree = ([64], [[0]], [0, 64]), np.ones((64, 65), bool)
+    ranges = np.tile([-(2**63), 2**63 - 1], (65, 1))
+    attention.update(*step, key_ranges=ranges[:64])
+    assert np.allclose(attention(q[:64], pages, pages, tree_mask=tree[:, :64]), 3)
+    with pytest.raises(ValueError, match="q has 65 tokens, but max_tokens is 64"):
+        attention(q, pages, pages)
+    with pytest.raises(ValueError, match="n from 1 to 64"):
+        attention(q[:64], pages, pages, tree_mask=tree)
+    with pytest.raises(ValueError, match="key_ranges has 65 tokens, but max_tokens is 64"):
+        attention.update(*step, key_ranges=ranges)
+
+
+def test_sparse_attention():
+    def attend(lists, top, slots, slot=0):
+        q = np.broadcast_to(np.ones(8, np.float32), (lists, 1, 8))
+        pages = np.broadcast_to(np.full(8, 3, np.float32), (slots // 16, 16, 1, 8))
+        return sg.sparse_attention(q, pages, pages, np.broadcast_to(slot, (lists, top)))
+
+    assert (attend(1, 1, 2**32, 2**32 - 1) == 3).all()
+    with pytest.raises(ValueError, match="at most 4,294,967,296 slots"):
+        attend(1, 1, 2**32 + 16)
+    for lists, top in (2**20 + 1, 1), (1, 2**29 + 1):
+        with pytest.raises(ValueError, match="at most 1,048,576 lists and 536,870,912 entries"):
+            attend(lists, top, 16)
+
+
+def test_a_pool_and_its_batch():
+    assert sg.PagePool(1, 16).batch(2**20).max_batch == 2**20
+    with pytest.raises(ValueError, match=r"max_batch must be .*1,?048,?576"):
+        sg.PagePool(1, 16).batch(2**20 + 1)
+    with pytest.raises(ValueError, match=r"pages must be .*67,?108,?864"):
+        sg.PagePool(2**26 + 1, 16)
+
+
+def test_the_steps_to_follow():
+    with sg.follow(10_000):
+        pass
+    with pytest.raises(ValueError, match="steps must be from 1 to 10,000"):
+        sg.follow(10_001)
+    assert "10000" in refusal("profile", "--steps", 10_001, __file__)
+
+
 def test_the_table():
     shape = LEAST | {"max_batch": 2**20, "max_length": 2**20}
     assert sg.DecodeAttention.workspace_size(**shape) > 0
@@ -147,6 +200,41 @@ def test_a_models_sizes(name, most):
     assert most in (len(at.windows), *vars(at).values())
     with pytest.raises(ValueError, match=f"{name} .*({most}|{most:,})"):
         read_architecture(LLAMA | {name: most + 8})
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("num_local_experts", 256), ("num_experts_per_tok", 32)]
+)
+def test_a_models_experts(name, most):
+    config = SIZES | {"model_type": "mixtral", "num_local_experts": 256, "num_experts_per_tok": 2}
+    experts = read_architecture(config | {name: most}).blocks.experts
+    assert most in (experts.count, experts.top_k)
+    with pytest.raises(ValueError, match=f"{most + 1} is not supported: it must be up to {most}"):
+        read_architecture(config | {name: most + 1})
+
+
+def test_a_models_rows_and_a_requests_options(folder):
+    with pytest.raises(ValueError, match="max_batch must be from 1 to 512"):
+        sg.Model.load(folder, device="cpu", max_batch=513)
+    model = sg.Model.load(folder, device="cpu", max_length=16)
+    request = model.submit([5], max_tokens=1, top_logprobs=20, stop_tokens=range(32))
+    model.step(256)
+    assert len(request.wait().top_logprobs[0]) == 20
+    with pytest.raises(ValueError, match="top_logprobs must be from 0 to 20"):
+        model.submit([5], top_logprobs=21)
+    with pytest.raises(ValueError, match="tokens must be from 1 to 256"):
+        model.step(257)
+
+
+@pytest.mark.slow
+def test_a_line_of_a_prompts_file(folder, tmp_path):
+    files = "--input", tmp_path / "prompts", "--output", tmp_path / "replies"
+    generate, line = ("generate", folder, "--device", "cpu", "--max-tokens", 1), '{"prompt": [5]}'
+    (tmp_path / "prompts").write_text(f"{line}\n{line.ljust(64 << 20)}\n")
+    assert "line 2: over the limit of 64 MiB" in refusal(*generate, *files)
+    (tmp_path / "prompts").write_text(f"{line}\n{line.ljust(64 << 20)}")
+    assert command(*generate, *files)[0] == 0
+    assert len((tmp_path / "replies").read_text().splitlines()) == 2
 
 
 @pytest.mark.slow
