@@ -8,14 +8,21 @@ from typing import Any
 
 from stepgraph.runtime.files import MAX_BULK_BYTES, read_object
 from stepgraph.tools.json_files import from_stored
-from stepgraph.tools.profiling.data import NodeTime, Part, PlanShares, ProfileData, Spread
+from stepgraph.tools.profiling.data import (
+    NodeTime,
+    Part,
+    PlanShares,
+    ProfileData,
+    Spread,
+    TiledKeys,
+)
 from stepgraph.tools.profiling.outputs import FilePath, Outputs, named_track
 from stepgraph.tools.profiling.report import render_report
 from stepgraph.tools.profiling.summary import facts, lanes
 from stepgraph.tools.profiling.table import render_table
 
 # A pickled profile may name its parts in this module.
-__all__ = ["NodeTime", "Part", "PlanShares", "Profile", "Spread"]
+__all__ = ["NodeTime", "Part", "PlanShares", "Profile", "Spread", "TiledKeys"]
 
 FORMAT = "stepgraph-profile"
 VERSION = 1
