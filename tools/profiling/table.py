@@ -55,8 +55,15 @@ def total_cells(total: Total, profile: ProfileData) -> list[str]:
 
 
 def wrapped(label: str, text: str) -> str:
-    first = f"{label:13}"
-    return textwrap.fill(printable(text), _WIDTH, initial_indent=first, subsequent_indent=" " * 13)
+    """Words stay whole, so that a file and line can be copied."""
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=f"{label:13}",
+        subsequent_indent=" " * 13,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def render_table(profile: ProfileData, max_nodes: int = SLOWEST) -> str:

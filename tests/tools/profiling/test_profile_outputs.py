@@ -117,6 +117,11 @@ def test_table(profile):
     assert "warm" in str(dataclasses.replace(profile, cold=False))
 
 
+def test_a_long_path_stays_on_one_line(profile):
+    place = "/my-engine" * 12 + "/serve.py:37"
+    assert place in str(dataclasses.replace(profile, notes=(f"The host waited at {place}.",)))
+
+
 def test_a_pickle_finds_its_classes_where_they_were_released(profile):
     raw = pickle.dumps(profile, protocol=0).replace(b"profiling.data", b"profiling.result")
     assert b"stepgraph.tools.profiling.result\nProfile" in raw
