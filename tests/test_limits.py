@@ -72,6 +72,12 @@ def test_a_mixed_steps_queries_tree_and_ranges():
         attention.update(*step, key_ranges=ranges)
 
 
+def test_a_score():
+    sg.Score("s".ljust(8192))
+    with pytest.raises(ValueError, match="expression may have up to 8,192 characters"):
+        sg.Score("s".ljust(8193))
+
+
 def test_sparse_attention():
     def attend(lists, top, slots, slot=0):
         q = np.broadcast_to(np.ones(8, np.float32), (lists, 1, 8))
@@ -222,6 +228,9 @@ def test_a_models_rows_and_a_requests_options(folder):
     assert len(request.wait().top_logprobs[0]) == 20
     with pytest.raises(ValueError, match="top_logprobs must be from 0 to 20"):
         model.submit([5], top_logprobs=21)
+    model.submit([5], stop=["a"] * 1024)
+    with pytest.raises(ValueError, match="stop may hold up to 1,024 strings"):
+        model.submit([5], stop=["a"] * 1025)
     with pytest.raises(ValueError, match="tokens must be from 1 to 256"):
         model.step(257)
 

@@ -48,7 +48,7 @@ MADE_BY_STEPGRAPH = {
 }
 # Plain data that users reach through a profile.
 PROFILE_PARTS = {
-    "Profile": ("NodeTime", "Part", "PlanShares", "Spread"),
+    "Profile": ("NodeTime", "Part", "PlanShares", "Spread", "TiledKeys"),
     "LoopProfile": ("Loss", "StepNode", "StepTime"),
 }
 

@@ -12,6 +12,7 @@ from stepgraph.runtime.operation import Constant
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _STRAY = re.compile(r"/\*|[;{}#\"\\]|<%|%>|%:|[^\t\n\r -~]")
+_MAX_CHARACTERS = 8192  # the search for comments is quadratic in unclosed ones
 _PARAMETERS = "float s, int row, int head, int q_pos, int k_pos, const float* data"
 
 
@@ -19,6 +20,8 @@ def _check_expression(text: object, name: str) -> None:
     """That it cannot end the statement that it is put in, or hide the rest of that."""
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a C++ expression in a str, got {type(text).__name__}")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"{name} may have up to {_MAX_CHARACTERS:,} characters, got {len(text):,}")
 
     def refuse(reason: str) -> ValueError:
         return ValueError(f"{name} must be one C++ expression, but {text!r} {reason}")

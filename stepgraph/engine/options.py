@@ -18,6 +18,7 @@ _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6  # below the minimum, sampling is
 _SEEDS = 2**63
 _MIN_REPETITION, _MAX_REPETITION = 1e-6, 1e6
 _MAX_PENALTY = 2
+_MAX_STOP_STRINGS = 1024  # each token of a reply is compared with each, while all rows wait
 
 
 def plain(value: Any) -> Any:
@@ -58,6 +59,8 @@ def _checked_stop(stop: Any) -> tuple[str, ...]:
         raise TypeError(
             f"stop must be a string or a list of strings, got {stop!r:.60}. Ids go in stop_tokens"
         )
+    if len(strings) > _MAX_STOP_STRINGS:
+        raise ValueError(f"stop may hold up to {_MAX_STOP_STRINGS:,} strings, got {len(strings):,}")
     if not all(strings):
         raise ValueError("stop holds an empty string, which would end every reply at once")
     return tuple(strings)
