@@ -63,8 +63,10 @@ def _groups(row_tile: DType, args: Any) -> Iterator[tuple[int, HostArray]]:
         yield expert, order[own["first"][0] :][: own["rows"].sum()]
 
 
-def _weights(dtype: DType, stored: WeightFormat, args: Any, expert: int) -> HostArray:
-    shape = expert + 1, args.epilogue.features, args.depth
+def _weights(
+    dtype: DType, stored: WeightFormat, args: Any, features: int, expert: int
+) -> HostArray:
+    shape = expert + 1, features, args.depth
     if stored is WeightFormat.PLAIN:
         plain: HostArray = numpy_at(args.weights, shape, dtype)[expert]
         return plain
@@ -74,6 +76,11 @@ def _weights(dtype: DType, stored: WeightFormat, args: Any, expert: int) -> Host
         numpy_at(args.weights, values, UINT8)[expert],
         numpy_at(args.scales, scales, encoding.scale_dtype)[expert],
     )
+
+
+def widen(dtype: DType, stored: WeightFormat, args: Any) -> None:
+    out = numpy_at(args.out, (args.features, args.depth), dtype)
+    out[:] = _weights(dtype, stored, args, args.features, 0)
 
 
 def grouped(
@@ -86,7 +93,10 @@ def grouped(
         scales, epilogue.squares = row_scales(epilogue, len(inputs)), None
     sums = np.zeros((args.rows, epilogue.features), FLOAT32)
     for expert, slots in _groups(row_tile, args):
-        rows, weights = slots // args.fan_out, _weights(dtype, stored, args, expert)
+        rows, weights = (
+            slots // args.fan_out,
+            _weights(dtype, stored, args, epilogue.features, expert),
+        )
         sums[slots] = multiply(inputs[rows], weights, invariant=invariant) * scales[rows]
         if args.bias:
             sums[slots] += numpy_at(args.bias, (expert + 1, epilogue.features), FLOAT32)[expert]

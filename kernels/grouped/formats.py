@@ -37,6 +37,10 @@ class Encoding:
         return 8 * dtype.itemsize if plain else 8 // _NUMBERS[self.format].shape[1]
 
     @property
+    def group_shift(self) -> int:
+        return self.group.bit_length() - 1
+
+    @property
     def scale_dtype(self) -> DType:
         return UINT8 if self.format is WeightFormat.MXFP4 else FLOAT32
 
@@ -85,6 +89,10 @@ class Matrix:
     @property
     def features(self) -> int:
         return self.values.shape[-2]
+
+    @property
+    def depth(self) -> int:
+        return 8 * self.values.strides[-2] // self.encoding.bits(self.values.dtype)
 
     @property
     def experts(self) -> int:

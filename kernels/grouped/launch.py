@@ -120,7 +120,7 @@ class Product:
         )
         args.kind, args.rows, args.row_tiles, args.depth = epilogue.kind, slots, self.grid[0], depth
         args.fan_out, args.follows_routing = slots // len(inputs), follows_routing
-        args.group_shift = weights.encoding.group.bit_length() - 1
+        args.group_shift = weights.encoding.group_shift
         if weights.scales is not None:
             args.groups, args.scale_pitch = weights.scales.shape[-2:]
         if clamp is not None:

@@ -1,12 +1,14 @@
 """8- and 4-bit weights, against transformers on the weights that they stand for."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn
 
 import stepgraph as sg
+from stepgraph.engine.layers import projections
 
 from support.checkpoints import our_logits, save_random
 from support.commands import output, refusal
@@ -45,6 +47,17 @@ def test_float32_gives_their_logits(scheme, tmp_path, monkeypatch):
 def test_bfloat16_is_as_close_to_float32_as_theirs_is(device, scheme, tmp_path, monkeypatch):
     folder, reference, _ = save_quantised(FAMILIES[scheme], scheme, tmp_path)
     check_logits(run(folder, device, "bfloat16", monkeypatch), "bfloat16", reference)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "gptq", "compressed-int4"])
+def test_a_step_of_many_rows_widens_the_layers_matrices(device, scheme, tmp_path, monkeypatch):
+    monkeypatch.setattr(projections, "_WIDENED_ROWS", 40)
+    launch = mock.Mock(wraps=projections.widen_launch)
+    monkeypatch.setattr(projections, "widen_launch", launch)
+    folder, reference, _ = save_quantised(FAMILIES[scheme], scheme, tmp_path)
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    check_logits(run(folder, device, dtype, monkeypatch), dtype, reference)
+    assert launch.called
 
 
 def test_any_matrices_may_be_the_small_ones(device, tmp_path, monkeypatch):

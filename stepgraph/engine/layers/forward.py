@@ -183,7 +183,7 @@ class Forward:
 
     def _can_add(self, weights: Array | Matrix) -> bool:
         """The grouped GEMM may use parts of `squares` that a dense projection would not replace."""
-        if isinstance(weights, Array):
+        if self.projections.takes(weights, len(self.lengths)):
             return True
         adding = (each for layer in self.weights.layers for each in (layer.output, layer.down))
         return self._product(weights).can_add and all(isinstance(each, Matrix) for each in adding)
@@ -191,13 +191,13 @@ class Forward:
     def _project(
         self, name: str, weights: Array | Matrix, inputs: Array, epilogue: Epilogue
     ) -> None:
-        if isinstance(weights, Array):
+        if self.projections.takes(weights, len(inputs)):
             with scope(name):
                 self.projections.enqueue(self.queue, weights, inputs, epilogue)
         elif epilogue.head_norm_weights is None:
             self._submit(name, self._product(weights).launch(inputs, epilogue))
         else:  # QK norm needs whole heads
-            sums = narrowed(self.buffers.sums, len(inputs), weights.features)
+            sums = narrowed(self.buffers.sums, *epilogue.out.shape)
             store, rest = epilogue.in_two(sums)
             self._submit(
                 name, self._product(weights).launch(inputs, store), epilogue_launch(sums, rest)

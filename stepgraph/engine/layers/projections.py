@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Protocol
 
+from stepgraph.engine.layers.activations import narrowed
 from stepgraph.engine.loading.architecture import Architecture
 from stepgraph.engine.loading.weights import ModelWeights
+from stepgraph.kernels.grouped.formats import Matrix
+from stepgraph.kernels.grouped.widen import widen_launch, widen_template
 from stepgraph.kernels.model.epilogue import Epilogue, EpilogueKind
 from stepgraph.kernels.model.gemm import Gemm
 from stepgraph.kernels.model.gemv import choose_tiling, gemv_launch, gemv_template
@@ -14,6 +17,9 @@ from stepgraph.runtime.arrays.dtypes import FLOAT32
 from stepgraph.runtime.jit.template import Template
 from stepgraph.runtime.queue import Queue
 
+# From here on, an H100 widens a small matrix and runs cuBLASLt sooner than the grouped GEMM.
+_WIDENED_ROWS = 256
+
 
 class Projections(Protocol):
     invariant: bool  # a row's bits depend on no other, nor on how many there are
@@ -21,7 +27,12 @@ class Projections(Protocol):
     def templates(self) -> list[Template]:
         """Its kernels, so that they can compile side by side."""
 
-    def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
+    def takes(self, weights: Array | Matrix, rows: int) -> bool:
+        """Otherwise they are for the grouped GEMM."""
+
+    def enqueue(
+        self, queue: Queue, weights: Array | Matrix, inputs: Array, epilogue: Epilogue
+    ) -> None:
         """`inputs @ weights.T`, then the epilogue."""
 
 
@@ -62,7 +73,13 @@ class GemvProjections:
         fused = [gemv_template(dtype, x, choose_tiling(rows, n, x, properties)) for n, x in gemvs]
         return fused + [epilogue_template(dtype, FLOAT32, EpilogueKind.ROTATE)] * blocks.qk_norm
 
-    def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
+    def takes(self, weights: Array | Matrix, rows: int) -> bool:
+        return isinstance(weights, Array)
+
+    def enqueue(
+        self, queue: Queue, weights: Array | Matrix, inputs: Array, epilogue: Epilogue
+    ) -> None:
+        assert isinstance(weights, Array)
         if epilogue.head_norm_weights is None:
             queue.submit(gemv_launch(weights, inputs, self._lengths, epilogue))
             return
@@ -72,28 +89,53 @@ class GemvProjections:
 
 
 class GemmProjections:
-    """For up to `tokens` rows. Sums pass to the epilogue's kernel in the weights' type."""
+    """For up to `tokens` rows. Sums pass to the epilogue's kernel in the weights' type.
+
+    A layer's small matrix is widened first, if the rows are enough to repay that.
+    """
 
     def __init__(self, weights: ModelWeights, tokens: int, *, invariant: bool) -> None:
         self._gemm = Gemm(weights.device, invariant=invariant)
         self.invariant, self._gate = invariant, gate_kind(weights.architecture)
         size = tokens * widest_projection(weights.architecture)
         self._sums = empty(size, weights.dtype, weights.device)
+        matrices = (x for layer in weights.layers for x in layer.matrices.values())
+        self._small = {
+            each.values.pointer: each
+            for each in matrices
+            if isinstance(each, Matrix) and each.scales is not None and each.values.ndim == 2
+            if tokens >= _WIDENED_ROWS and not invariant
+        }
+        largest = max((x.features * x.depth for x in self._small.values()), default=0)
+        self._widened = empty(largest, weights.dtype, weights.device)
 
     def templates(self) -> list[Template]:
         kinds = EpilogueKind.ROTATE, EpilogueKind.ADD, self._gate
-        return [epilogue_template(self._sums.dtype, self._sums.dtype, kind) for kind in kinds]
+        dtype, formats = self._sums.dtype, {x.encoding.format for x in self._small.values()}
+        widening = [widen_template(dtype, each) for each in formats]
+        return widening + [epilogue_template(dtype, dtype, kind) for kind in kinds]
 
-    def enqueue(self, queue: Queue, weights: Array, inputs: Array, epilogue: Epilogue) -> None:
+    def takes(self, weights: Array | Matrix, rows: int) -> bool:
+        if isinstance(weights, Array):
+            return True
+        return rows >= _WIDENED_ROWS and weights.values.pointer in self._small
+
+    def enqueue(
+        self, queue: Queue, weights: Array | Matrix, inputs: Array, epilogue: Epilogue
+    ) -> None:
+        if isinstance(small := weights, Matrix):
+            weights = narrowed(self._widened, small.features, small.depth)
+            queue.submit(widen_launch(small, weights))
+        assert isinstance(weights, Array)
         rows, features = len(inputs), len(weights)
         if epilogue.kind is not EpilogueKind.STORE:
-            sums = self._sums[: rows * features].reshape(rows, features)
+            sums = narrowed(self._sums, rows, features)
             self._gemm.enqueue(queue, inputs, weights, sums)
             queue.submit(epilogue_launch(sums, epilogue))
             return
         if epilogue.squares is not None:
             # Logits are far wider than their inputs, so those take the norm's scale instead.
-            scaled = self._sums[: inputs.size].reshape(inputs.shape)
+            scaled = narrowed(self._sums, *inputs.shape)
             no_heads = dataclasses.replace(epilogue, kind=EpilogueKind.ROTATE, out=scaled)
             queue.submit(epilogue_launch(inputs, no_heads))
             inputs = scaled

@@ -11,6 +11,7 @@ from stepgraph.kernels.grouped.formats import WHOLE, Encoding, Matrix, WeightFor
 from stepgraph.kernels.grouped.launch import Clamp, Product, grouped_template
 from stepgraph.kernels.grouped.routing import ROUTE, TILE_WORDS, Routing
 from stepgraph.kernels.grouped.tiling import choose_shape, choose_tiling
+from stepgraph.kernels.grouped.widen import widen_launch, widen_template
 from stepgraph.kernels.model.epilogue import SQUARE_PARTS, Epilogue, EpilogueKind
 from stepgraph.kernels.model.launch import residual_launch, residual_template
 from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32
@@ -206,6 +207,23 @@ def test_experts(device, encoding, tokens):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("encoding", "dtype"),
+    [
+        (Encoding(FP8, WHOLE), BFLOAT16),
+        (Encoding(FP8, 128), FLOAT32),
+        (Encoding(INT4, 32), BFLOAT16),
+    ],
+    ids=lambda value: value.format.name if isinstance(value, Encoding) else str(value),
+)
+def test_widen_gives_the_rounded_weights(device, encoding, dtype):
+    exact, matrix = random_matrix(np.random.default_rng(0), (21, 5152), encoding, dtype, device)
+    out = sg.empty((matrix.features, matrix.depth), dtype, device).fill(np.nan)
+    enqueue(widen_launch(matrix, out))
+    np.testing.assert_array_equal(out.numpy(), exact.astype(FLOAT32).astype(dtype))
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize(("terms", "features"), [(1, 2600), (3, 136), (11, 4400)])
 def test_residual(device, terms, features):
     rng, rows = np.random.default_rng(0), 2
@@ -246,6 +264,7 @@ def template_for(architecture, encoding, rows, dtype=BFLOAT16, blocks=1):
         ("sm_80", template_for("sm_80", Encoding(MXFP4, 32), 64)),
         ("sm_120", template_for("sm_120", Encoding(FP8), 32)),
         ("sm_89", ROUTE),
+        ("sm_80", widen_template(BFLOAT16, INT4)),
         ("sm_90a", residual_template(BFLOAT16)),
     ],
     ids=lambda value: getattr(value, "name", value),
