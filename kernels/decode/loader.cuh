@@ -19,7 +19,7 @@ class Segments {
   // For the whole warp.
   Segment operator[](int index) const {
     const unsigned holder = index - base;
-    if (holder >= 32) return all[index];
+    if (S::kCrowded || holder >= 32) return all[index];
     const auto from_holder = [=](int field) { return __shfl_sync(kAllLanes, field, holder); };
     // The compiler keeps a shuffle, and the register that it reads, even if the result is unused.
     // Wide heads have no registers for what can be loaded together with the segment's queries.
@@ -42,7 +42,7 @@ class Segments {
  private:
   void hold_from(int index) {
     base = index;
-    if (index < stop) held = all[min(index + int(threadIdx.x % 32), stop - 1)];
+    if (!S::kCrowded && index < stop) held = all[min(index + int(threadIdx.x % 32), stop - 1)];
   }
 
   const Segment* const all;

@@ -29,7 +29,7 @@ class TensorCoreMma : public Fragments<S> {
   using Operand = typename S::Operand;
   static constexpr int kSteps = KeyTile::kPaddedDim * S::kPacked / 16;
   // Wide values leave registers for only some of a query, and the rest is read for each tile.
-  static constexpr int kMostHeld = S::kFlushKeys && kBytes ? 4 : 8;
+  static constexpr int kMostHeld = S::kFlushKeys && kBytes ? 3 : 8;
   static constexpr int kHeldSteps = F::kValueTiles > 16 && kSteps > 8 ? kMostHeld : kSteps;
 
  public:

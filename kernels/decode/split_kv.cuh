@@ -22,6 +22,9 @@ struct SplitShape : Config {
 
   // Wide heads have few warps, and many elements for each between one segment and the next.
   static constexpr bool kWide = Config::kHeadDim > 256;
+  // Wide values of their own, with sums to flush, leave no registers for what can be found again.
+  static constexpr bool kCrowded =
+      Config::kValueDim > 256 && Config::kFlushKeys && !Config::kLatent;
   static constexpr int kThreads = 32 * Config::kWarps;
   static constexpr int kTeamThreads = 32 * Config::kTeamWarps;
   static constexpr int kTeams = Config::kWarps / Config::kTeamWarps;

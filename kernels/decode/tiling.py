@@ -178,6 +178,7 @@ def make_schedule(geometry: Geometry, properties: Properties) -> Schedule:
         # Each boundary between workers splits at most one row.
         max_parts, segments = workers, geometry.max_batch + workers - 1
         slots = min(segments, 2 * (workers - 1))
+    row_bytes = ROW_COST_BYTES * (2 if geometry.value_dim > NARROW_DIM else 1)
     schedule = Schedule(
         geometry=geometry,
         properties=properties,
@@ -185,7 +186,7 @@ def make_schedule(geometry: Geometry, properties: Properties) -> Schedule:
         tiling=tiling,
         worker_blocks=worker_blocks,
         workers=workers,
-        row_cost=ceil_div(ROW_COST_BYTES, tiling.stage_bytes),
+        row_cost=ceil_div(row_bytes, tiling.stage_bytes),
         min_share=MIN_SHARE_TILES,
         partition=partition,
         max_parts=max_parts,

@@ -12,16 +12,16 @@ from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32, UINT8, DType, HostAr
 from stepgraph.runtime.arrays.strided import numpy_at
 
 
-def _choose(router: Any, tokens: int) -> HostArray:
-    """Returns the choices, and stores their shares."""
-    live = numpy_at(router.lengths, (tokens, 1), INT32) > 0
-    logits = numpy_at(router.logits, (tokens, router.pitch), FLOAT32)[:, : router.experts]
-    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : router.top_k]
+def _choose(args: Any) -> None:
+    shape = args.tokens, args.top_k
+    live = numpy_at(args.lengths, (args.tokens, 1), INT32) > 0
+    logits = numpy_at(args.logits, (args.tokens, args.pitch), FLOAT32)[:, : args.experts]
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : args.top_k]
     every = np.exp(logits - logits.max(1, keepdims=True))
     own = np.take_along_axis(every, chosen, axis=1)
-    shares = own / (own if router.normalised else every).sum(1, keepdims=True)
-    numpy_at(router.shares, chosen.shape, FLOAT32)[:] = np.where(live, shares, 0)
-    return np.where(live, chosen, -1)
+    shares = own / (own if args.normalised else every).sum(1, keepdims=True)
+    numpy_at(args.choices, shape, INT32)[:] = np.where(live, chosen, -1)
+    numpy_at(args.shares, shape, FLOAT32)[:] = np.where(live, shares, 0)
 
 
 def _sort(row_tile: DType, args: Any) -> None:
@@ -41,18 +41,13 @@ def _sort(row_tile: DType, args: Any) -> None:
 
 def route(row_tile: DType, args: Any) -> None:
     if args.chooses:
-        numpy_at(args.choices, (args.tokens, args.top_k), INT32)[:] = _choose(args, args.tokens)
+        _choose(args)
     if args.sorts:
         _sort(row_tile, args)
 
 
 def _groups(row_tile: DType, args: Any) -> Iterator[tuple[int, HostArray]]:
     """Each chosen expert, with its slots."""
-    if args.router.logits:
-        chosen = [each for each in _choose(args.router, 1)[0].tolist() if each >= 0]
-        numpy_at(args.router.totals, (2,), INT32)[:] = len(chosen)
-        yield from ((expert, np.array([slot])) for slot, expert in enumerate(chosen))
-        return
     if not args.tiles:
         yield 0, np.arange(args.rows)
         return

@@ -2,7 +2,8 @@
 //
 // A feature's weights lie in order, as checkpoints have them, with the first of two 4-bit numbers
 // in a byte's low half. bfloat16 holds every small number exactly, so scales are left to multiply
-// the float32 sums. They lie as [group of the depth][feature].
+// the float32 sums. They lie as [group of the depth][feature]. `widen` gives the numbers
+// 2^kShortfall too small, for its caller to make up where that costs least.
 #pragma once
 
 #include "../common/numeric.cuh"
@@ -42,6 +43,15 @@ unsigned raised(unsigned pair) {
   return fma_pairs(pair, ((127 + kExponent) << 7) * 0x10001u, 0x80008000);
 }
 
+template <int kExponent, class T>
+Eight<T> raised(Eight<T> eight) {
+  if constexpr (kExponent != 0) {
+#pragma unroll
+    for (unsigned& pair : eight.pairs) pair = raised<kExponent>(pair);
+  }
+  return eight;
+}
+
 // The halves of a word's i-th byte, at bits 0 and 16. A selector of 8 spreads a top bit, here 0.
 inline unsigned nibbles(unsigned word, int i) {
   unsigned pair;
@@ -56,7 +66,7 @@ struct Weights;
 
 template <class Element>
 struct Weights<kPlain, Element> {
-  static constexpr int kBits = 8 * sizeof(Element), kScaleBytes = 0;
+  static constexpr int kBits = 8 * sizeof(Element), kScaleBytes = 0, kShortfall = 0;
   using Wide = Eight<Element>;
 
   explicit Weights(const char*) {}
@@ -64,10 +74,10 @@ struct Weights<kPlain, Element> {
   Wide widen(const char* source) const { return *reinterpret_cast<const Wide*>(source); }
 };
 
-// Moved into bfloat16's fields, the bits read 2^120 too small. None is NaN.
+// The bits are moved into bfloat16's fields. None is NaN.
 template <class Element>
 struct Weights<kFp8, Element> {
-  static constexpr int kBits = 8, kScaleBytes = 4;
+  static constexpr int kBits = 8, kScaleBytes = 4, kShortfall = 120;
   using Wide = Eight<Bfloat16>;
   float factor;
 
@@ -79,16 +89,16 @@ struct Weights<kFp8, Element> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const unsigned high = __byte_perm(i < 2 ? words.x : words.y, 0, i % 2 ? 0x3424 : 0x1404);
-      wide.pairs[i] = raised<120>((high & 0x80008000) | (high >> 4 & 0x07f007f0));
+      wide.pairs[i] = (high & 0x80008000) | (high >> 4 & 0x07f007f0);
     }
     return wide;
   }
 };
 
-// One product puts a nibble both at the sign and at the exponent's end, 2^126 too small.
+// One product puts a nibble both at the sign and at the exponent's end.
 template <class Element>
 struct Weights<kMxfp4, Element> {
-  static constexpr int kBits = 4, kScaleBytes = 1;
+  static constexpr int kBits = 4, kScaleBytes = 1, kShortfall = 126;
   using Wide = Eight<Bfloat16>;
   unsigned exponent;
 
@@ -98,7 +108,7 @@ struct Weights<kMxfp4, Element> {
     const unsigned word = *reinterpret_cast<const unsigned*>(source);
     Wide wide;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) wide.pairs[i] = raised<126>(nibbles(word, i) * 0x1040 & 0x81c081c0);
+    for (int i = 0; i < 4; ++i) wide.pairs[i] = nibbles(word, i) * 0x1040 & 0x81c081c0;
     return wide;
   }
 };
@@ -107,7 +117,7 @@ struct Weights<kMxfp4, Element> {
 // units of 2^-133, and times 2^127 in 64ths.
 template <class Element>
 struct Weights<kInt4, Element> {
-  static constexpr int kBits = 4, kScaleBytes = 4;
+  static constexpr int kBits = 4, kScaleBytes = 4, kShortfall = 0;
   using Wide = Eight<Bfloat16>;
   unsigned bits;
 

@@ -50,6 +50,7 @@ def grouped_template(dtype: DType, stored: WeightFormat, tiling: Tiling) -> Temp
         "kRun": tiling.run,
         "kStages": tiling.stages,
         "kReservedBytes": tiling.stage_bytes,
+        "kResident": shape.resident,
         "kReadOnce": shape.rows <= FEW_ROWS,
     }
     cpu_kernel = functools.partial(cpu.grouped, ROW_TILE, dtype, stored, tiling.invariant)
@@ -115,8 +116,9 @@ class Product:
             scales=weights.scales,
             bias=bias,
             inputs=inputs,
+            tiles=routing and routing.tiles,
+            order=routing and routing.order,
             epilogue=epilogue.struct(weights.features),
-            **(routing.fields() if routing else {}),
         )
         args.kind, args.rows, args.row_tiles, args.depth = epilogue.kind, slots, self.grid[0], depth
         args.fan_out, args.follows_routing = slots // len(inputs), follows_routing

@@ -21,7 +21,6 @@ struct GroupedArguments {
   const char* inputs;
   const RowTile* tiles;  // or null
   const int* order;
-  Router router;      // in place of those two, for one token
   Epilogue epilogue;  // with routing, its rows are slots
   int kind;           // of the epilogue. kAdd needs few rows, and a part of `squares` a block
   int rows;           // of the output
@@ -73,12 +72,15 @@ struct GroupedBlock {
     using L = typename S::WeightLines;
     const int first = cursor.first, start = cursor.start;
     if (first >= features) return;
-    const int pitch = args.depth * S::Format::kBits / 8, at = start * S::Format::kBits / 8;
+    constexpr unsigned kBits = S::Format::kBits;
+    const unsigned pitch = args.depth * kBits / 8, at = start * kBits / 8;
     const char* source = args.weights + (1ll * tile.expert * features + first) * pitch + at;
+    asm("" : "+l"(source));  // else each chunk's address is worked out from the start
+    const int lines = features - first;
     each_chunk<S, S::kFeatures, L::kChunks>([&](int line, int chunk) {
       char* const target = stage + L::offset(line, 16 * chunk);
       const char* const own = source + (line * pitch + 16 * chunk);
-      const bool valid = first + line < features && at + 16 * chunk < pitch;
+      const bool valid = line < lines && at + 16 * chunk < pitch;
       if constexpr (S::kReadOnce) {
         copy_chunk(per_lane(target), own, valid);
       } else {
@@ -201,24 +203,8 @@ struct GroupedBlock {
   }
 };
 
-// For the whole block. The first of the kernel that follows the router stores the token's shares.
-inline RowTile choose_tile(const GroupedArguments& args) {
-  __shared__ int expert;
-  if (threadIdx.x < 32) {
-    const bool stores = args.follows_routing && !blockIdx.x && !blockIdx.y;
-    const int own = choose(args.router, 0, stores);
-    if (threadIdx.x == blockIdx.x) expert = own;
-    if (stores && !threadIdx.x) {
-      args.router.totals[0] = args.router.totals[1] = own < 0 ? 0 : args.router.top_k;
-    }
-  }
-  __syncthreads();
-  return {expert, int(blockIdx.x), expert >= 0};
-}
-
 template <class S>
 RowTile own_tile(const GroupedArguments& args) {
-  if (S::kRows == 1 && args.router.logits) return choose_tile(args);
   const int first = blockIdx.x * S::kRows;
   if (!args.tiles) return {0, first, min(S::kRows, args.rows - first)};
   const int4 tile = __ldcg(reinterpret_cast<const int4*>(args.tiles + blockIdx.x));
@@ -226,7 +212,7 @@ RowTile own_tile(const GroupedArguments& args) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(32 * Config::kWarps, 2)
+__global__ void __launch_bounds__(32 * Config::kWarps, Config::kResident)
     grouped(const __grid_constant__ GroupedArguments args) {
   using S = GroupedShape<Config>;
   static_assert(2 * S::kThreads % S::kFeatures == 0 && S::kRows <= S::kThreads);
@@ -281,9 +267,6 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
       refill();
     }
 
-    const int next = first + gridDim.y * S::kFeatures;
-    const bool last = !S::kFewPairs || next >= block.features;
-    if (last) args.epilogue.following.start();
     auto& slices = *reinterpret_cast<typename S::Slices*>(S::kFewPairs ? stage : ring);
     sums.store(slices);
     __syncthreads();
@@ -292,8 +275,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
     if (args.kind == kActivate) block.template finish<kActivate>(slices, first, held);
     if (args.kind == kAdd) block.template finish<kAdd>(slices, first, held);
     if (args.kind == kGelu) block.template finish<kGelu>(slices, first, held);
-    if (last) return;
-    first = next;
+    if (!S::kFewPairs || (first += gridDim.y * S::kFeatures) >= block.features) return;
     __syncthreads();
     refill();
   }

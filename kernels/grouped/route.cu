@@ -3,21 +3,76 @@
 // tokens take a launch for each part.
 //
 // An expert's slots come in any order, which changes no result: a row's sums are its own.
+#include "../common/numeric.cuh"
 #include "../common/pdl.cuh"
 #include "routing.cuh"
 
 namespace stepgraph {
 
-struct RouteArguments : Router {
-  int* choices;  // [slot]: an expert, or -1
-  int* order;    // the sorted slots
+struct RouteArguments {
+  const float* logits;  // [token][pitch]
+  const int* lengths;   // a token of length 0 chooses nothing
+  int* choices;         // [slot]: an expert, or -1
+  float* shares;        // [slot]
+  int* order;           // the sorted slots
   RowTile* tiles;
+  int* totals;  // of the chosen experts and of the slots, for the profiler
   int tokens;
+  int experts;
+  int pitch;
+  int top_k;
+  int normalised;  // the softmax is over the chosen experts alone
   int tile_rows;
   int max_tiles;
   int chooses;
   int sorts;
 };
+
+constexpr int kLaneExperts = kMaxExperts / 32;
+
+// Keys are in the order of their floats, and above 0. So even NaN gives distinct, real experts.
+inline unsigned key_of(float logit) {
+  const unsigned bits = __float_as_uint(logit);
+  return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
+}
+
+inline float logit_of(unsigned key) { return __uint_as_float(key >> 31 ? key ^ 0x80000000 : ~key); }
+
+// Returns the lane's choice. Of equal logits, the first expert wins.
+inline int choose(const RouteArguments& args, int token) {
+  const int lane = threadIdx.x % 32, length = __ldcg(args.lengths + token);
+  float logits[kLaneExperts];
+  unsigned keys[kLaneExperts];
+#pragma unroll
+  for (int i = 0; i < kLaneExperts; ++i) {
+    const bool real = 32 * i + lane < args.experts;
+    logits[i] = real ? __ldcg(args.logits + token * args.pitch + 32 * i + lane) : minus_infinity();
+    keys[i] = real ? key_of(logits[i]) : 0;
+  }
+  int expert = 0;
+  float logit = minus_infinity();
+  for (int rank = 0; rank < args.top_k; ++rank) {
+    unsigned best = 0, own = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      if (keys[i] > best) best = keys[i], own = 32 * i + lane;
+    }
+    const unsigned top = __reduce_max_sync(kAllLanes, best);
+    const int winner = __reduce_min_sync(kAllLanes, best == top ? own : unsigned(kMaxExperts));
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) keys[i] = 32 * i + lane == winner ? 0 : keys[i];
+    if (lane == rank) expert = winner, logit = logit_of(top);
+  }
+  const float largest = __shfl_sync(kAllLanes, logit, 0), weight = __expf(logit - largest);
+  float all = 0;
+#pragma unroll
+  for (const float each : logits) all += __expf(each - largest);
+  const float total = sum_lanes(args.normalised ? weight : all);
+  if (lane >= args.top_k) return -1;
+  args.choices[token * args.top_k + lane] = length > 0 ? expert : -1;
+  args.shares[token * args.top_k + lane] = length > 0 ? weight / total : 0;
+  return length > 0 ? expert : -1;
+}
 
 // The sum over the lanes before this one.
 inline int sum_before(int value) {
@@ -86,10 +141,7 @@ template <class Config>
 __global__ void __launch_bounds__(1024) route(const __grid_constant__ RouteArguments args) {
   wait_then_release();
   const int token = 32 * blockIdx.x + threadIdx.x / 32;
-  const int lane = threadIdx.x % 32;
-  const bool chooses = args.chooses && token < args.tokens;
-  const int own = chooses ? choose(args, token, true) : -1;
-  if (chooses && lane < args.top_k) args.choices[token * args.top_k + lane] = own;
+  const int own = args.chooses && token < args.tokens ? choose(args, token) : -1;
   if (args.sorts) sort(args, own);
 }
 

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from stepgraph.runtime.launch import Cost, Launch
 
 _FILE = KERNELS / "grouped/route.cu"
 RouteArguments, _RowTile = read_struct(_FILE, "RouteArguments"), read_struct(_FILE, "RowTile")
-_Router = read_struct(_FILE, "Router")
 MAX_EXPERTS, MAX_CHOICES = read_constant(_FILE, "kMaxExperts"), read_constant(_FILE, "kMaxChoices")
 ROW_TILE = np.dtype(_RowTile)
 TILE_WORDS = ROW_TILE.itemsize // 4
@@ -40,9 +38,6 @@ class Routing:
 
     experts: int
     tile_rows: int
-    normalised: bool
-    logits: Array
-    lengths: Array
     choices: Array  # [tokens, top_k]
     shares: Array
     order: Array
@@ -62,29 +57,20 @@ class Routing:
         experts, slots = self.totals.numpy().tolist()
         return experts, slots
 
-    def fields(self) -> dict[str, Any]:
-        """Of GroupedArguments."""
-        if self.tile_rows == 1:
-            return {"router": self._bound(_Router)}
-        return {"tiles": self.tiles, "order": self.order}
+    def launches(self, logits: Array, lengths: Array, *, normalised: bool) -> list[Launch]:
+        tokens, top_k = self.choices.shape
+        blocks, cost = ceil_div(tokens, _WARPS), Cost(logits.nbytes + 3 * self.choices.nbytes)
 
-    def launches(self) -> list[Launch]:
-        """None for tiles of one row, which only one token takes."""
-        if self.tile_rows == 1:
-            return []
-        if (blocks := ceil_div(len(self.choices), _WARPS)) == 1:
-            return [self._launch(1, chooses=True, sorts=True)]
-        return [self._launch(blocks, chooses=True), self._launch(1, sorts=True)]
+        def launch(*, chooses: bool, sorts: bool) -> Launch:
+            args = bind(RouteArguments, logits=logits, lengths=lengths, **vars(self))
+            args.tokens, args.top_k, args.pitch = tokens, top_k, logits.shape[1]
+            args.normalised, args.max_tiles = normalised, self.max_tiles
+            args.chooses, args.sorts = chooses, sorts
+            grid = 1 if sorts else blocks, 1
+            return Launch(
+                ROUTE, logits.place, grid, 32 * _WARPS, args, cost=lambda: cost, programmatic=True
+            )
 
-    def _bound(self, kind: Any, **others: Any) -> Any:
-        own = {name: each for name, each in vars(self).items() if hasattr(kind, name)}
-        return bind(kind, pitch=self.logits.shape[1], top_k=self.choices.shape[1], **own, **others)
-
-    def _launch(self, blocks: int, **jobs: bool) -> Launch:
-        args = self._bound(
-            RouteArguments, tokens=len(self.choices), max_tiles=self.max_tiles, **jobs
-        )
-        device, cost = self.logits.place, Cost(self.logits.nbytes + 3 * self.choices.nbytes)
-        return Launch(
-            ROUTE, device, (blocks, 1), 32 * _WARPS, args, cost=lambda: cost, programmatic=True
-        )
+        if blocks == 1:
+            return [launch(chooses=True, sorts=True)]
+        return [launch(chooses=True, sorts=False), launch(chooses=False, sorts=True)]

@@ -62,6 +62,12 @@ template <class S>
 struct GroupedSums {
   using Wide = typename S::Format::Wide;
   static constexpr int kSteps = S::kRun / 32, kHalves = 2 * S::kWarpTiles;
+  // With one tile of rows, the inputs are fewer than the weights. Then they make up part of the
+  // weights' shortfall, and the scale the rest. That is exact for inputs from 2^-40 to 2^63.
+  static constexpr int kShortfall = S::Format::kShortfall;
+  static constexpr bool kDefers = kShortfall && S::kRowTiles == 1 && kSame<typename S::T, Bfloat16>;
+  static constexpr int kOnInputs = kDefers ? 64 : 0, kOnWeights = kDefers ? 0 : kShortfall;
+  static constexpr float kOnSums = 1ull << (kShortfall - kOnInputs - kOnWeights);
   const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const unsigned first = threadIdx.x / 32 % S::kSliceWarps * S::kWarpFeatures + g;
   const unsigned slice = threadIdx.x / 32 / S::kSliceWarps;
@@ -78,6 +84,13 @@ struct GroupedSums {
   void add_run(const char* stage, unsigned start) {
     Wide weights[kSteps][kHalves];
     float scales[kHalves];
+    unsigned words[kSteps][4];
+    constexpr bool kInWords = S::Format::kBits == 4 && kHalves == 4;  // as ldmatrix deals them out
+#pragma unroll
+    for (int s = 0; s < (kInWords ? kSteps : 0); ++s) {
+      const unsigned line = first - g + threadIdx.x % 32;
+      ldmatrix(stage + S::WeightLines::element(line, start + 32 * s), words[s]);
+    }
 #pragma unroll
     for (int h = 0; h < kHalves; ++h) {
       const unsigned feature = first + 8 * h;
@@ -86,8 +99,10 @@ struct GroupedSums {
       scales[h] = format.scale();
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) {
-        weights[s][h] =
-            format.widen(stage + S::WeightLines::element(feature, start + 32 * s + 8 * t));
+        const char* const own =
+            kInWords ? reinterpret_cast<const char*>(words[s] + h)
+                     : stage + S::WeightLines::element(feature, start + 32 * s + 8 * t);
+        weights[s][h] = raised<kOnWeights>(format.widen(own));
       }
     }
 #pragma unroll
@@ -124,7 +139,7 @@ struct GroupedSums {
         }
       }
     } else {
-      const Eight<Bfloat16> b = inputs(8 * n + g);
+      const Eight<Bfloat16> b = raised<kOnInputs>(inputs(8 * n + g));
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         const unsigned a[] = {halves[0].pairs[i], halves[1].pairs[i], halves[0].pairs[i + 1],
@@ -139,7 +154,8 @@ struct GroupedSums {
     for (int j = 0; j < 4 * S::kRowTiles * S::kWarpTiles; ++j) {
       const int m = j / 4 / S::kRowTiles, n = j / 4 % S::kRowTiles, i = j % 4;
       const int row = 8 * n + 2 * t + i % 2;
-      if (row < S::kRows) slices[slice][row][first + 16 * m + 8 * (i / 2)] = held[m][n][i];
+      if (row < S::kRows)
+        slices[slice][row][first + 16 * m + 8 * (i / 2)] = held[m][n][i] * kOnSums;
     }
   }
 };

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Config::kThreads)
 #pragma unroll 4
   for (unsigned at = threadIdx.x; at < args.depth / 8; at += Config::kThreads) {
     const Format format(scales + (8 * at >> args.group_shift) * group_bytes);
-    const auto wide = format.widen(weights + at * Format::kBits);
+    const auto wide = raised<Format::kShortfall>(format.widen(weights + at * Format::kBits));
     Eight<T> scaled;
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {

@@ -128,7 +128,6 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
   const int row = blockIdx.x;
   const int first = (blockIdx.y * Config::kWarps + threadIdx.x / 32) * Config::kSpans;
   wait_then_release();
-  epilogue.following.start();
   if (first * args.span >= epilogue.features) return;
 
   SpanPart<Config> parts[Config::kSpans];

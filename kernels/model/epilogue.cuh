@@ -8,7 +8,6 @@
 
 #include "../common/numeric.cuh"
 #include "../common/pdl.cuh"
-#include "prefetch.cuh"
 
 namespace stepgraph {
 
@@ -28,7 +27,6 @@ struct Epilogue {
   const float* bias;    // [features]: kAdd's optional one
   const float* head_norm_weights;  // kRotate: [rotated], if heads are normalised
   const float2* cos_sin;           // kRotate: [row][head_dim / 2], cosine and sine
-  Prefetch following;              // started by whichever kernel does the epilogue
   int features;
   int pitch;
   int head_dim;
@@ -65,11 +63,12 @@ struct Pair {
   float2 vector = {}, other = {1, 0}, bias = {};
 
   // Only starts the loads.
+  template <bool kWithBias = true>
   void fetch(const Epilogue& epilogue, int row, int feature) {
     if constexpr (kEpilogue == kAdd) {
       vector = load_pair(epilogue.vector + feature);
       other = load_pair(epilogue.residual + row * epilogue.features + feature);
-      if (epilogue.bias) bias = load_pair(epilogue.bias + feature);
+      if constexpr (kWithBias) fetch_bias(epilogue, feature);
     } else if constexpr (kEpilogue == kRotate) {
       if (epilogue.vector) vector = load_pair(epilogue.vector + feature);
       if (feature < epilogue.rotated) {
@@ -77,6 +76,10 @@ struct Pair {
                           (row * epilogue.head_dim + feature % epilogue.head_dim) / 2);
       }
     }
+  }
+
+  void fetch_bias(const Epilogue& epilogue, int feature) {
+    if (epilogue.bias) bias = load_pair(epilogue.bias + feature);
   }
 
   float2 scaled(float2 sums, float scale) const {

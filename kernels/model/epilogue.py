@@ -1,10 +1,9 @@
 """A projection's epilogue: the struct of epilogue.cuh."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from stepgraph.kernels.common.operands import KERNELS
-from stepgraph.kernels.model.prefetch import Prefetch
 from stepgraph.runtime.arrays.strided import Strided
 from stepgraph.runtime.bindings import bind
 from stepgraph.runtime.jit.structs import read_constant, read_enum, read_struct
@@ -29,16 +28,8 @@ class Epilogue:
     hidden: int = 1
     epsilon: float = 0.0
     bias: Strided | None = None
-    following: Prefetch | None = None
-
-    def in_two(self, sums: Strided) -> "tuple[Epilogue, Epilogue]":
-        """For a projection that only stores its `sums`, and for the kernel that takes them up."""
-        store = Epilogue(EpilogueKind.STORE, sums, following=self.following)
-        return store, replace(self, following=None)
 
     def struct(self, features: int) -> Any:
         fields = {name: each for name, each in vars(self).items() if name != "kind"}
-        if following := fields.pop("following"):
-            fields["following"] = following.struct()
         fields["head_dim"] = 0 if self.cos_sin is None else self.cos_sin.shape[1]
         return bind(EpilogueStruct, features=features, pitch=self.out.shape[1], **fields)

@@ -15,11 +15,14 @@ namespace stepgraph {
 struct GemvArguments {
   const char* weights;
   const char* inputs;
-  const int* lengths;  // a row of length 0 is taken as zeros. The previous kernel writes none
+  const int* lengths;     // a row of length 0 is taken as zeros. The previous kernel writes none
+  const char* following;  // the next GEMV's weights
   Epilogue epilogue;
   int depth_bytes;
   int pass_features;
   int lead;  // the next kernel may start once this many stages are left
+  int following_spans;
+  int prefetch_bytes;  // of each
 };
 
 template <class Config>
@@ -184,6 +187,19 @@ void store_squares(const Epilogue& epilogue, float (&squares)[S::kPairs]) {
   });
 }
 
+// Brings the start of each span of the next GEMV's weights into L2, while memory would idle.
+// Spread like this, they leave it something to read from memory throughout.
+template <class S>
+void prefetch_following(const GemvArguments& args) {
+#if __CUDA_ARCH__ >= 900
+  const int span = (threadIdx.x % 32 * S::kWarps + threadIdx.x / 32) * gridDim.x + blockIdx.x;
+  if (span >= args.following_spans) return;
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.following + span * S::kSpanBytes),
+      "r"(args.prefetch_bytes));
+#endif
+}
+
 template <class Config>
 __global__ void __launch_bounds__(32 * Config::kWarps, 2)
     product(const __grid_constant__ GemvArguments args) {
@@ -232,7 +248,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 2)
     Sums<S> sums;
 #pragma unroll 1
     for (int i = 1;; ++i) {
-      if (left == prefetch_at) epilogue.following.start();
+      if (left == prefetch_at) prefetch_following<S>(args);
       if (left-- == args.lead) release_next();
       cute::cp_async_wait<S::kStages - 1>();
       __syncthreads();

@@ -23,7 +23,8 @@ _MAX_BLOCKS = SQUARE_PARTS  # which also divides the usual sizes evenly
 _LEAD_STAGES = 2  # how long before a block's last load the next kernel may start
 _FEW_ROWS = 8  # with more, the inputs take much of the ring
 _MAX_RING_BYTES = 200 << 10
-_PREFETCH_LEAD = 4  # stages before the end
+_SPAN_BYTES, _MAX_SPANS, _PREFETCH_LEAD = 16 << 10, 1024, 4  # see prefetch_following
+_PREFETCH_BYTES = 4 << 10  # of each span
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def gemv_template(dtype: DType, kind: EpilogueKind, tiling: Tiling) -> Template:
         "kStages": tiling.stages,
         "kWarps": _WARPS,
         "kSliceBytes": _SLICE_BYTES,
+        "kSpanBytes": _SPAN_BYTES,
         "kPrefetchLead": _PREFETCH_LEAD,
     }
     cpu_kernel = functools.partial(cpu.product, dtype, kind, tiling.rows)
@@ -73,7 +75,14 @@ def gemv_template(dtype: DType, kind: EpilogueKind, tiling: Tiling) -> Template:
     return Template(KERNELS / "model/gemv.cu", "product", GemvArguments, cpu_kernel, config, shared)
 
 
-def gemv_launch(weights: Strided, inputs: Strided, lengths: Strided, epilogue: Epilogue) -> Launch:
+def gemv_launch(
+    weights: Strided,
+    inputs: Strided,
+    lengths: Strided,
+    epilogue: Epilogue,
+    following: Strided | None = None,
+) -> Launch:
+    """Part of `following`, the next GEMV's weights, is fetched ahead."""
     device, (features, depth) = weights.place, weights.shape
     tiling = choose_tiling(inputs.shape[0], features, epilogue.kind, device.properties)
     blocks = min(device.properties.multiprocessors, _MAX_BLOCKS)
@@ -81,14 +90,18 @@ def gemv_launch(weights: Strided, inputs: Strided, lengths: Strided, epilogue: E
     pass_features = round_up(ceil_div(features, blocks * passes), 2)
     args = bind(
         GemvArguments,
+        following=following,
         weights=weights,
         inputs=inputs,
         lengths=lengths,
         epilogue=epilogue.struct(features),
         depth_bytes=depth * weights.dtype.itemsize,
         pass_features=pass_features,
+        prefetch_bytes=_PREFETCH_BYTES,
         lead=tiling.stages + _LEAD_STAGES,
     )
+    if following is not None:
+        args.following_spans = min(following.nbytes // _SPAN_BYTES, _MAX_SPANS)
     grid = min(blocks, ceil_div(features, pass_features)), 1
     cost = Cost(weights.nbytes, 2 * inputs.shape[0] * weights.size, streams=True)
     template = gemv_template(weights.dtype, epilogue.kind, tiling)

@@ -67,8 +67,7 @@ __global__ void __launch_bounds__(1024) residual(const __grid_constant__ Residua
       if (vector && !row) prefetch_to_l2(reinterpret_cast<const char*>(vector + at));
     }
   }
-  release_next();
-  wait_for_previous();
+  wait_then_release();
 
   const int lane = threadIdx.x % 32;
   float share = lane < args.terms, scale = 1;
@@ -87,10 +86,11 @@ __global__ void __launch_bounds__(1024) residual(const __grid_constant__ Residua
   for (int base = 0; base < epilogue.features; base += stride) {
     const Pairs pairs = {base + first, epilogue.features};
     Pair<typename Config::Element, kAdd> held[2];
-    pairs.each([&](int i, int own) { held[i].fetch(epilogue, row, own); });
+    pairs.each([&](int i, int own) { held[i].template fetch<false>(epilogue, row, own); });
     float2 sums[2] = {};
     mix(args, row, pairs, share, sums);
     pairs.each([&](int i, int own) {
+      held[i].fetch_bias(epilogue, own);  // which few have, and `mix` has no registers for
       const float2 weight = args.norm_weight ? load_pair(args.norm_weight + own) : float2{1, 1};
       const float2 normed = {sums[i].x * scale * weight.x, sums[i].y * scale * weight.y};
       const float2 value = held[i].scaled(normed, 1);

@@ -14,6 +14,7 @@ class Consumer {
   using Weights = typename S::Weights;
   // Overlapping takes two tiles of keys at once, which latent values need the stages for.
   static constexpr bool kOverlaps = !S::kWide && !(S::kLatent && S::kStages < 3);
+  static constexpr bool kInHalves = S::kWide && P::kAsynchronous && !S::kTokenScales;
 
  public:
   Consumer(const Problem& problem, ForwardShared<S>& shared)
@@ -117,11 +118,15 @@ class Consumer {
   __forceinline__ void stream_in_order(Accumulator<S>& state, int start, int stop) {
 #pragma unroll 1
     for (int first = start; first < stop; first += S::kStreamed) {
+      state.flush_if_due(first - start);
       Weights weights;
       const int key_stage = await(keys);
       if (follows()) {
         pass_keys();
         receive(state, weights);
+      } else if constexpr (kInHalves) {
+        lead_in_halves(state, key_stage, first, stop);
+        continue;
       } else {
         float scores[S::kScores];
         multiply_keys(scores, key_stage);
@@ -132,11 +137,33 @@ class Consumer {
       }
       if (first + S::kStreamed >= stop) pass_queries(state, stop);
       state.rescale();
-      state.flush_if_due(first - start);
       multiply_values(state, weights);
       P::template wait<0>(state.sums);
       values.release();
     }
+  }
+
+  // Both consumers wait for these weights, so the tensor cores start on the first half of them.
+  __forceinline__ void lead_in_halves(Accumulator<S>& state, int key_stage, int first, int stop) {
+    constexpr int kMiddle = S::kScores / 2;
+    float scores[S::kScores];
+    Weights weights;
+    multiply_keys(scores, key_stage);
+    P::template wait<0>(scores);
+    pass_keys();
+    if (first + S::kStreamed >= stop) pass_queries(state, stop);
+    state.find_maxima(first, scores);
+    state.rescale();
+    const auto& tile = await_values();
+    state.template exponentiate<0, kMiddle>(scores);
+    weights.template set<0, kMiddle>(scores);
+    P::template gemm_rs<S::kColumns, 0, 2>(state.sums, weights, tile);
+    state.template exponentiate<kMiddle>(scores);
+    weights.template set<kMiddle>(scores);
+    P::template gemm_rs<S::kColumns, 1, 2>(state.sums, weights, tile);
+    hand_over(state, weights);
+    P::template wait<0>(state.sums, weights.pairs);
+    values.release();
   }
 
   // For a consumer that holds no query.
@@ -171,7 +198,8 @@ class Consumer {
     };
     if constexpr (S::kTokenScales) apply_mantissas();
     pass_keys();
-    state.exponentiate(first, scores);
+    state.find_maxima(first, scores);
+    state.exponentiate(scores);
     if constexpr (S::kTokenScales && S::kLatent) {
       apply_mantissas();
       if constexpr (kSame<typename S::Operand, Float16>) {  // its weights reach 2^15 without them
@@ -181,10 +209,12 @@ class Consumer {
     }
   }
 
+  __forceinline__ const auto& await_values() const {
+    return shared.values_in(S::kLatent ? values.position() : await(values));
+  }
+
   __forceinline__ void multiply_values(Accumulator<S>& state, Weights& weights) {
-    const int stage = S::kLatent ? values.position() : await(values);
-    P::template gemm_rs<S::kColumns>(state.sums, weights, shared.values_in(stage),
-                                     S::first_block());
+    P::template gemm_rs<S::kColumns>(state.sums, weights, await_values(), S::first_block());
   }
 
   // The second consumer of wide values takes its weights and its softmax from the first.

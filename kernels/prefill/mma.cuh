@@ -30,9 +30,10 @@ template <class T, int kCount>
 struct alignas(16) FragmentA {
   unsigned pairs[kCount / 2];
 
+  template <int kFrom = 0, int kTo = kCount>
   void set(const float (&values)[kCount]) {
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) pairs[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+    for (int i = kFrom / 2; i < kTo / 2; ++i) pairs[i] = pack<T>(values[2 * i], values[2 * i + 1]);
   }
 };
 

@@ -86,11 +86,11 @@ struct OnlineSoftmax {
   bool sees_all(int first) const { return keys.has(first) && keys.has(first + S::kStreamed - 1); }
 
   // Calls `visit(value, its column in the tile)` for this query's half of a fragment.
-  template <int kCount, class Visit>
+  template <int kFrom = 0, int kTo = kMaxInt, int kCount, class Visit>
   static void each(float (&fragment)[kCount], Visit visit) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i / 2 % 2 == kHalf) visit(fragment[i], streamed_row(i));
+      if (i / 2 % 2 == kHalf && i >= kFrom && i < kTo) visit(fragment[i], streamed_row(i));
     }
   }
 
@@ -152,9 +152,10 @@ struct OnlineSoftmax {
     factor = 1;
   }
 
+  template <int kFrom, int kTo>
   void exponentiate(Scores& scores) {
-    total = S::kInvariant ? __fmul_rn(total, rescale) : total * rescale;
-    each(scores, [&](float& score, int) {
+    if (kFrom == 0) total = S::kInvariant ? __fmul_rn(total, rescale) : total * rescale;
+    each<kFrom, kTo>(scores, [&](float& score, int) {
       total += score =
           power_of_two(S::kInvariant ? __fadd_rn(score, -max) : fmaf(score, factor, -max));
     });
@@ -269,9 +270,10 @@ struct Accumulator {
     visit(upper), visit(lower);
   }
 
-  // Turns a tile's products into weights. In the usual tile the scale costs nothing, since it joins
-  // the subtraction of the maximum. That rounds differently, so batch invariance does without it.
-  __forceinline__ void exponentiate(int first, float (&scores)[S::kScores]) {
+  // Readies a tile's products for `exponentiate`. In the usual tile the scale costs nothing, since
+  // it joins the subtraction of the maximum. That rounds differently, so batch invariance does
+  // without it.
+  __forceinline__ void find_maxima(int first, float (&scores)[S::kScores]) {
     constexpr bool kLinear = !S::kSoftCap && !S::kAlibi && !S::kScore && !S::kInvariant;
     constexpr bool kFused = kLinear || (S::kScore && !S::kInvariant);
     both([](auto& half) { half.factor = kLinear ? half.rule.apply(1, 0, 0) : 1; });
@@ -291,7 +293,11 @@ struct Accumulator {
     if (kFused && __any_sync(kAllLanes, fmaxf(fabsf(upper.max), fabsf(lower.max)) > 0x1p16f)) {
       both([&](auto& half) { half.apply_factor(scores); });
     }
-    both([&](auto& half) { half.exponentiate(scores); });
+  }
+
+  template <int kFrom = 0, int kTo = S::kScores>
+  __forceinline__ void exponentiate(float (&scores)[S::kScores]) {
+    both([&](auto& half) { half.template exponentiate<kFrom, kTo>(scores); });
   }
 
   __forceinline__ void rescale() {
@@ -299,7 +305,7 @@ struct Accumulator {
     both([&](auto& half) { half.scale(sums, half.rescale); });
   }
 
-  // After a `rescale`, once `done` keys are in the sums.
+  // With no `rescale` to come, once `done` keys are in the sums.
   __forceinline__ void flush_if_due(unsigned done) {
     if constexpr (S::kFlushKeys) {
       if (done % S::kFlushKeys || !done) return;

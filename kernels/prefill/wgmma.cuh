@@ -49,14 +49,16 @@ class WarpgroupMma {
     cute::warpgroup_commit_batch();
   }
 
-  template <int kDim, class FragmentA, class B, int kCount>
+  // It can also take one of `kParts` parts of B's rows, while the earlier ones run.
+  template <int kDim, int kPart = 0, int kParts = 1, class FragmentA, class B, int kCount>
   static void gemm_rs(float (&d)[kCount], FragmentA& weights, const B& b, int block = 0) {
+    constexpr int kSteps = B::kRows / 16 / kParts, kFirst = kPart * kSteps;
     const unsigned long long right = describe(b.chunks[block], B::kRows * 8);
-    pin(d);
-    pin(weights.pairs);
+    if constexpr (kPart == 0) pin(d);
+    pin(reinterpret_cast<unsigned (&)[4 * kSteps]>(weights.pairs[4 * kFirst]));
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < B::kRows / 16; ++step) {
+    for (int step = kFirst; step < kFirst + kSteps; ++step) {
       const unsigned* w = weights.pairs + 4 * step;
       start<typename Atoms<T, 2 * kCount>::RS>(d, cute::make_index_sequence<kCount>(),
                                                gmma::ScaleOut::One, w[0], w[1], w[2], w[3],

@@ -29,6 +29,7 @@ Key = TypeVar("Key")
 AnyPrompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _GPU_STEPS = 16  # of a run: a few words of text, and long beside the host's work between two
+_LONG_RUN_BYTES = 300 << 30  # of weights, in a run whose text no one reads: 0.1 s on an H100
 
 
 class Model:
@@ -45,7 +46,10 @@ class Model:
                 decoder.step(size)
         self._scheduler: Scheduler | None = Scheduler(decoder, prefiller)
         self._encoder = Encoder(text, weights.architecture.vocab_size, limits.max_length)
-        self._steps = _GPU_STEPS if weights.device.is_gpu else 1
+        self._steps = self._long_steps = 1
+        if weights.device.is_gpu:
+            longest = min(_LONG_RUN_BYTES // weights.step_bytes, MAX_STEPS)
+            self._steps, self._long_steps = _GPU_STEPS, max(longest, _GPU_STEPS)
         # A thread that steps in a loop would always win `_lock` back. So `submit` and `close` hold
         # `_turnstile` while they wait, and each step passes through it first.
         self._lock, self._turnstile = threading.RLock(), threading.RLock()
@@ -237,12 +241,16 @@ class Model:
             raise RuntimeError("this Model is closed")
         return self._scheduler
 
-    def _advance(self, steps: int | None = None) -> bool:
+    def _advance(self, steps: int | None = None, *, streams: bool = True) -> bool:
         """If another thread has just closed the model, every request has ended."""
         with self._turnstile:
             pass
         with self._lock:
-            return self._scheduler is not None and self._scheduler.step(steps or self._steps)
+            if (scheduler := self._scheduler) is None:
+                return False
+            # Only the host sees a stop string, and a row runs on past it until its run ends.
+            short = streams or any(row.reply.options.stop for row in scheduler.rows)
+            return scheduler.step(steps or (self._steps if short else self._long_steps))
 
     def _fitting(self, prompt: Prompt) -> Prompt:
         for window, pages in self._open().decoder.kv_cache.pages.items():
@@ -273,7 +281,7 @@ class Model:
                     held[self._enqueue(prompt)] = key
                 if not held:
                     return
-                self._advance()
+                self._advance(streams=False)
                 for request in [each for each in held if each.reason]:
                     yield held.pop(request), request
         finally:

@@ -13,7 +13,7 @@ class Request:
     not asked for are None.
     """
 
-    def __init__(self, reply: Reply, step: Callable[[], object]) -> None:
+    def __init__(self, reply: Reply, step: Callable[..., object]) -> None:
         self.prompt_tokens = reply.prompt
         self.tokens = reply.tokens  # this reference keeps the reply wanted
         self.logprobs = reply.logprobs if reply.options.scored else None
@@ -46,7 +46,7 @@ class Request:
     def wait(self) -> Self:
         """Runs the model until this request has ended."""
         while not self._has_ended():
-            self._step()
+            self._step(streams=False)
         return self
 
     def cancel(self) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from stepgraph.engine.layers.activations import Activations, narrowed
 from stepgraph.engine.layers.kv_cache import KvCache, Window
-from stepgraph.engine.layers.prefetch import prefetch_after
 from stepgraph.engine.layers.projections import Projections, gate_kind
 from stepgraph.engine.loading.weights import ModelWeights
 from stepgraph.graphs.capture.graph import Graph, recording_block, scope
@@ -24,7 +23,6 @@ from stepgraph.kernels.model.launch import (
     residual_launch,
     residual_template,
 )
-from stepgraph.kernels.model.prefetch import Prefetch
 from stepgraph.runtime.arrays.array import Array, zeros
 from stepgraph.runtime.arrays.dtypes import FLOAT32, INT32
 from stepgraph.runtime.arrays.libraries import NATIVE
@@ -110,7 +108,6 @@ class Forward:
             head_norm_weights=layer.qk_norm_weight,
             cos_sin=buffers.angles[model.rope_of(index)],
             rotated=model.query_width + model.kv_width,
-            following=self._prefetch(index, "qkv"),
         )
         self._project("qkv", layer.qkv, buffers.normed, rope)
         heads = buffers.qkv.reshape(len(buffers.qkv), -1, model.head_dim)
@@ -123,18 +120,16 @@ class Forward:
     def _feed_forward(self, index: int, next_norm_weight: Array) -> None:
         """From attention's output projection to the end of the layer."""
         layer, buffers = self.weights.layers[index], self.buffers
-        add = self._add_residual(
-            layer.mlp_norm_weight, bias=layer.output_bias, following=self._prefetch(index, "output")
-        )
+        add = self._add_residual(layer.mlp_norm_weight, layer.output_bias)
         self._add("output", layer.output, buffers.attended, add, layer.output_norm_weight)
         if layer.router is not None:
             self._experts(index, next_norm_weight)
             return
         model = self.weights.architecture
         gated = narrowed(buffers.intermediate, len(buffers.normed), model.intermediate_size)
-        gate = self._after_norm(gate_kind(model), gated, following=self._prefetch(index, "gate_up"))
+        gate = self._after_norm(gate_kind(model), gated)
         self._project("gate_up", layer.gate_up, buffers.normed, gate)
-        add = self._add_residual(next_norm_weight, following=self._prefetch(index, "down"))
+        add = self._add_residual(next_norm_weight)
         self._add("down", layer.down, gated, add, layer.down_norm_weight)
 
     def _experts(self, index: int, next_norm_weight: Array) -> None:
@@ -142,14 +137,16 @@ class Forward:
         experts, slots = model.blocks.experts, buffers.choices.size
         assert experts is not None
         router, gate_up, down = map(self._product, (layer.router, layer.gate_up, layer.down))
-        given = experts.count, gate_up.shape.rows, experts.normalised, buffers.router_logits
         arrays = buffers.choices, buffers.shares, buffers.order, buffers.tiles, self.totals[index]
-        routing = Routing(*given, self.lengths, *arrays)
+        routing = Routing(experts.count, gate_up.shape.rows, *arrays)
         gated = narrowed(buffers.intermediate, slots, experts.width)
         sums = narrowed(buffers.sums, slots, model.hidden_size)
         logits = self._after_norm(EpilogueKind.STORE, buffers.router_logits)
         self._submit("router", router.launch(buffers.normed, logits, bias=layer.router_bias))
-        self._submit("route", *routing.launches())
+        self._submit(
+            "route",
+            *routing.launches(buffers.router_logits, self.lengths, normalised=experts.normalised),
+        )
         first = gate_up.launch(
             buffers.normed,
             self._after_norm(gate_kind(model), gated),
@@ -177,9 +174,8 @@ class Forward:
             self._project(name, weights, inputs, add)
             return
         sums = narrowed(self.buffers.sums, *self.buffers.residual.shape)
-        store, rest = add.in_two(sums)
-        self._project(name, weights, inputs, store)
-        self._submit(f"{name}_add", residual_launch(sums, rest, norm_weight=norm_weight))
+        self._project(name, weights, inputs, Epilogue(EpilogueKind.STORE, sums))
+        self._submit(f"{name}_add", residual_launch(sums, add, norm_weight=norm_weight))
 
     def _can_add(self, weights: Array | Matrix) -> bool:
         """The grouped GEMM may use parts of `squares` that a dense projection would not replace."""
@@ -198,13 +194,8 @@ class Forward:
             self._submit(name, self._product(weights).launch(inputs, epilogue))
         else:  # QK norm needs whole heads
             sums = narrowed(self.buffers.sums, *epilogue.out.shape)
-            store, rest = epilogue.in_two(sums)
-            self._submit(
-                name, self._product(weights).launch(inputs, store), epilogue_launch(sums, rest)
-            )
-
-    def _prefetch(self, index: int, name: str) -> Prefetch | None:
-        return prefetch_after(self.weights, index, name, len(self.lengths))
+            product = self._product(weights).launch(inputs, Epilogue(EpilogueKind.STORE, sums))
+            self._submit(name, product, epilogue_launch(sums, epilogue))
 
     def _product(self, matrix: Array | Matrix | None) -> Product:
         assert isinstance(matrix, Matrix)
@@ -221,7 +212,7 @@ class Forward:
         arrays: dict[str, Any] = {"squares": buffers.squares, "cos_sin": buffers.cos_sin, **others}
         return Epilogue(kind, out, hidden=model.hidden_size, epsilon=model.epsilon, **arrays)
 
-    def _add_residual(self, next_norm_weight: Array, **others: Any) -> Epilogue:
+    def _add_residual(self, next_norm_weight: Array, bias: Array | None = None) -> Epilogue:
         buffers = self.buffers
         arrays = buffers.normed, buffers.residual, buffers.squares, next_norm_weight
         return Epilogue(
@@ -229,7 +220,7 @@ class Forward:
             *arrays,
             cos_sin=buffers.cos_sin,
             epsilon=self.weights.architecture.epsilon,
-            **others,
+            bias=bias,
         )
 
 

@@ -1,6 +1,7 @@
 """The two ways to multiply by a layer's weights and apply an epilogue: GEMV and GEMM."""
 
 import dataclasses
+import itertools
 from typing import Protocol
 
 from stepgraph.engine.layers.activations import narrowed
@@ -53,6 +54,23 @@ class GemvProjections:
     def __init__(self, weights: ModelWeights, lengths: Array) -> None:
         self._weights, self._lengths = weights, lengths
         self._sums = empty((len(lengths), weights.architecture.qkv_width), FLOAT32, weights.device)
+        # DRAM idles around attention, so the GEMV on either side of it prefetches for the next.
+        # It also idles during routing, when only the next layer's weights are known.
+        pairs = [
+            pair
+            for each in weights.layers
+            for pair in itertools.pairwise((each.qkv, each.output, each.gate_up))
+        ]
+        pairs += [
+            (each.output, after.qkv)
+            for each, after in itertools.pairwise(weights.layers)
+            if each.router is not None
+        ]
+        self._following = {
+            first.pointer: second
+            for first, second in pairs
+            if isinstance(first, Array) and isinstance(second, Array)
+        }
 
     def templates(self) -> list[Template]:
         model, dtype, rows = self._weights.architecture, self._weights.dtype, len(self._lengths)
@@ -80,12 +98,12 @@ class GemvProjections:
         self, queue: Queue, weights: Array | Matrix, inputs: Array, epilogue: Epilogue
     ) -> None:
         assert isinstance(weights, Array)
-        if epilogue.head_norm_weights is None:
-            queue.submit(gemv_launch(weights, inputs, self._lengths, epilogue))
-            return
-        store, rest = epilogue.in_two(self._sums)  # QK norm needs whole heads
-        queue.submit(gemv_launch(weights, inputs, self._lengths, store))
-        queue.submit(epilogue_launch(self._sums, rest))
+        fused = epilogue.head_norm_weights is None  # QK norm needs whole heads
+        own = epilogue if fused else Epilogue(EpilogueKind.STORE, self._sums)
+        following = self._following.get(weights.pointer)
+        queue.submit(gemv_launch(weights, inputs, self._lengths, own, following))
+        if not fused:
+            queue.submit(epilogue_launch(self._sums, epilogue))
 
 
 class GemmProjections:

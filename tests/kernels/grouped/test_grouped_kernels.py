@@ -59,10 +59,9 @@ def route(logits, lengths, top_k, tile_rows, device, normalised=True):
     kinds = {"choices": "int32", "shares": "float32", "order": "int32"}
     arrays = {name: sg.empty((tokens, top_k), x, device).fill(1 << 20) for name, x in kinds.items()}
     arrays["tiles"] = sg.empty((tokens * top_k, TILE_WORDS), "int32", device).fill(1 << 20)
+    routing = Routing(experts, tile_rows, totals=sg.empty(2, "int32", device), **arrays)
     given = (sg.asarray(each, device) for each in (logits, lengths.astype(np.int32)))
-    arrays["totals"] = sg.empty(2, "int32", device)
-    routing = Routing(experts, tile_rows, normalised, *given, **arrays)
-    for launch in routing.launches():
+    for launch in routing.launches(*given, normalised=normalised):
         enqueue(launch)
     return routing
 
@@ -75,7 +74,7 @@ def assert_close(array, expected):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "tile_rows", "normalised"),
-    [(1, 128, 8, 8, True), (32, 5, 5, 32, False), (70, 256, 32, 8, False), (300, 33, 2, 8, True)],
+    [(1, 128, 8, 1, True), (32, 5, 5, 32, False), (70, 256, 32, 8, False), (300, 33, 2, 8, True)],
 )
 def test_route(device, tokens, experts, top_k, tile_rows, normalised):
     rng = np.random.default_rng(0)
@@ -141,6 +140,7 @@ def test_one_matrix(device, encoding, dtype, kind, rows, features, depth):
     expected = normed = sums / np.sqrt(parts.sum(1, keepdims=True) / 50 + EPSILON)
     gate, up = normed[:, ::2], normed[:, 1::2]
     if kind is EpilogueKind.ADD:
+        sums += cos_sin[0, 0] * vector
         parts[:], expected = 0, (residual + sums) * vector
     elif kind is EpilogueKind.ROTATE:
         expected = normed + vector
@@ -150,6 +150,7 @@ def test_one_matrix(device, encoding, dtype, kind, rows, features, depth):
     elif kind is EpilogueKind.GELU:
         expected = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
     given = {"residual": residual, "vector": vector, "cos_sin": cos_sin, "squares": parts}
+    given["bias"] = cos_sin[0, 0] * vector
     given = {name: sg.asarray(each.copy(), device) for name, each in given.items()}
     width, stored = expected.shape[1], FLOAT32 if kind is EpilogueKind.STORE else dtype
     out = sg.empty((rows, width + width % 2), stored, device).fill(np.nan)
@@ -195,9 +196,6 @@ def test_experts(device, encoding, tokens):
     found, results = gated.numpy(), sums.numpy()
     normed = x.astype(np.float64) / np.sqrt(parts.sum(1, keepdims=True) / 50 + EPSILON)
     chosen = np.where(live[:, None], np.argsort(-logits)[:, :top_k], -1).ravel()
-    best = np.exp(np.sort(logits[live].astype(np.float64))[:, ::-1][:, :top_k])
-    assert_close(routing.shares.numpy()[live], best / best.sum(1, keepdims=True))
-    assert routing.present_totals() == (len({*chosen} - {-1}), top_k * live.sum())
     for expert in range(experts):
         slots = np.flatnonzero(chosen == expert)
         both = normed[slots // top_k] @ w1[expert].T + b1[expert]

@@ -18,7 +18,6 @@ from stepgraph.kernels.model.launch import (
     epilogue_template,
     gather_launch,
 )
-from stepgraph.kernels.model.prefetch import Prefetch
 from stepgraph.runtime.arrays.dtypes import BFLOAT16, FLOAT32
 from stepgraph.runtime.arrays.libraries import NATIVE
 from stepgraph.runtime.cuda.device import ARCHITECTURES
@@ -88,11 +87,10 @@ def test_gemv(device, epilogue_kind, dtype, rows, features, depth):
     )
     out.fill(np.nan)
 
-    others["following"] = Prefetch.of_spans(weights, 4 << 20)
     epilogue = Epilogue(
         epilogue_kind, out, squares=squares, hidden=depth, epsilon=EPSILON, **others
     )
-    enqueue(gemv_launch(weights, inputs, sg.asarray(lengths, device), epilogue))
+    enqueue(gemv_launch(weights, inputs, sg.asarray(lengths, device), epilogue, weights))
 
     rounding = 2**-8 if out.dtype == BFLOAT16 else 0
     found = out.numpy()[:, :width].astype(np.float64)
@@ -179,7 +177,6 @@ def test_finish_after_a_gemm(device, kind, dtype):
         expected = normed[:, ::2] / (1 + np.exp(-normed[:, ::2])) * normed[:, 1::2]
     given = {"residual": residual, "vector": vector, "cos_sin": cos_sin, "squares": parts}
     given = {name: sg.asarray(x.copy(), device) for name, x in (given | {"bias": bias}).items()}
-    given["following"] = Prefetch.of_rows(given["residual"], 1 << 20)
     out = sg.empty(expected.shape, dtype, device).fill(np.nan)
 
     epilogue = Epilogue(kind, out, rotated=100 * HEAD_DIM, hidden=50, epsilon=EPSILON, **given)
