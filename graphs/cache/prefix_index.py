@@ -1,6 +1,7 @@
 """The index of a prefix cache: which page holds these tokens after that prefix."""
 
 import itertools
+import struct
 from array import array
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
@@ -10,8 +11,9 @@ _Key = tuple[int | tuple[Hashable], bytes]
 
 def whole_pages(tokens: Iterable[int], page_size: int) -> Iterator[bytes]:
     try:
-        data = array("q", iter(tokens)).tobytes()
-    except (TypeError, OverflowError) as error:
+        listed = tuple(tokens)
+        data = struct.pack(f"{len(listed)}q", *listed)
+    except (TypeError, struct.error) as error:
         raise TypeError(f"tokens must be a sequence of 64-bit integers: {error}") from None
     step = 8 * page_size
     return (data[end - step : end] for end in range(step, len(data) + 1, step))

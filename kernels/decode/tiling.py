@@ -21,6 +21,7 @@ MAX_WARPS = 8  # per SM
 RING_BYTES = 64 << 10  # in flight per SM, at least. More only adds latency
 FRAGMENT_REGISTERS = 100  # per thread, for queries and sums
 ROW_COST_BYTES = 64 << 10  # a block could have read this much in the time that a short row takes
+WIDE_ROW_COST_BYTES = 128 << 10  # with values wider than NARROW_DIM
 MIN_SHARE_TILES = 4
 _RESERVED_BYTES = 1024  # of shared memory per block, by the driver
 INVARIANT_PART_TOKENS = 512  # the least, so that short rows are not split at all
@@ -178,7 +179,7 @@ def make_schedule(geometry: Geometry, properties: Properties) -> Schedule:
         # Each boundary between workers splits at most one row.
         max_parts, segments = workers, geometry.max_batch + workers - 1
         slots = min(segments, 2 * (workers - 1))
-    row_bytes = ROW_COST_BYTES * (2 if geometry.value_dim > NARROW_DIM else 1)
+    row_bytes = WIDE_ROW_COST_BYTES if geometry.value_dim > NARROW_DIM else ROW_COST_BYTES
     schedule = Schedule(
         geometry=geometry,
         properties=properties,

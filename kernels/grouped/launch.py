@@ -50,7 +50,6 @@ def grouped_template(dtype: DType, stored: WeightFormat, tiling: Tiling) -> Temp
         "kRun": tiling.run,
         "kStages": tiling.stages,
         "kReservedBytes": tiling.stage_bytes,
-        "kResident": shape.resident,
         "kReadOnce": shape.rows <= FEW_ROWS,
     }
     cpu_kernel = functools.partial(cpu.grouped, ROW_TILE, dtype, stored, tiling.invariant)

@@ -212,7 +212,7 @@ RowTile own_tile(const GroupedArguments& args) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(32 * Config::kWarps, Config::kResident)
+__global__ void __launch_bounds__(32 * Config::kWarps, 2)
     grouped(const __grid_constant__ GroupedArguments args) {
   using S = GroupedShape<Config>;
   static_assert(2 * S::kThreads % S::kFeatures == 0 && S::kRows <= S::kThreads);

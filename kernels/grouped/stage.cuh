@@ -84,13 +84,6 @@ struct GroupedSums {
   void add_run(const char* stage, unsigned start) {
     Wide weights[kSteps][kHalves];
     float scales[kHalves];
-    unsigned words[kSteps][4];
-    constexpr bool kInWords = S::Format::kBits == 4 && kHalves == 4;  // as ldmatrix deals them out
-#pragma unroll
-    for (int s = 0; s < (kInWords ? kSteps : 0); ++s) {
-      const unsigned line = first - g + threadIdx.x % 32;
-      ldmatrix(stage + S::WeightLines::element(line, start + 32 * s), words[s]);
-    }
 #pragma unroll
     for (int h = 0; h < kHalves; ++h) {
       const unsigned feature = first + 8 * h;
@@ -99,9 +92,7 @@ struct GroupedSums {
       scales[h] = format.scale();
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) {
-        const char* const own =
-            kInWords ? reinterpret_cast<const char*>(words[s] + h)
-                     : stage + S::WeightLines::element(feature, start + 32 * s + 8 * t);
+        const char* const own = stage + S::WeightLines::element(feature, start + 32 * s + 8 * t);
         weights[s][h] = raised<kOnWeights>(format.widen(own));
       }
     }

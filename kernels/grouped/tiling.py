@@ -23,7 +23,6 @@ class Shape:
     warps: int
     warp_tiles: int  # of 16 features
     max_slice: int  # in depth
-    resident: int = 2  # blocks that an SM has the registers for
 
     @property
     def few_pairs(self) -> bool:
@@ -31,7 +30,7 @@ class Shape:
         return self.rows * self.features <= 64 * self.warps
 
 
-_ONE, _EIGHT = Shape(1, 32, 8, 2, 128, 3), Shape(8, 32, 8, 1, 256)
+_ONE, _EIGHT = Shape(1, 32, 8, 1, 256), Shape(8, 32, 8, 1, 256)
 _MIDDLE, _WIDE = Shape(FEW_ROWS, 64, 8, 1, 128), Shape(64, 128, 4, 2, 64)
 _EXACT = Shape(8, 32, 8, 1, 32)
 
@@ -60,7 +59,7 @@ def choose_shape(
         return _MIDDLE
     few = _ONE if rows == 1 else _EIGHT
     if narrow and rows <= _NARROW_ROWS:
-        return replace(few, features=16, warp_tiles=1, max_slice=256)
+        return replace(few, features=16)
     if rows <= few.rows:
         return few
     return _MIDDLE if rows * share <= FEW_ROWS else _WIDE
@@ -71,7 +70,8 @@ def feature_blocks(shape: Shape, row_tiles: int, features: int, properties: Prop
     tiles = ceil_div(features, shape.features)
     if not shape.few_pairs or (shape.rows > 1 and row_tiles > 1):  # many of those may be empty
         return tiles
-    return min(tiles, max(_BLOCKS * properties.multiprocessors // row_tiles, 1))
+    passes = ceil_div(tiles, max(_BLOCKS * properties.multiprocessors // row_tiles, 1))
+    return ceil_div(tiles, passes)
 
 
 def choose_tiling(

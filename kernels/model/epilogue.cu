@@ -57,7 +57,7 @@ struct SpanPart {
   using T = typename Config::Element;
   static constexpr int kEpilogue = Config::kEpilogue;
 
-  Run values = {}, vector = {}, other = {}, bias = {};
+  Run values = {}, vector = {}, other = {};
   int feature;
   bool inside;
 
@@ -72,7 +72,6 @@ struct SpanPart {
     load_run(reinterpret_cast<const typename Config::Sum*>(args.sums) + at, values);
     if (!is_gated(kEpilogue) && epilogue.vector) load_run(epilogue.vector + feature, vector);
     if (kEpilogue == kAdd) load_run(epilogue.residual + at, other);
-    if (kEpilogue == kAdd && epilogue.bias) load_run(epilogue.bias + feature, bias);
     if (kEpilogue == kRotate && feature < epilogue.rotated) {
       const float* angles = reinterpret_cast<const float*>(epilogue.cos_sin);
       load_run(angles + row * epilogue.head_dim + feature % epilogue.head_dim, other);
@@ -87,7 +86,8 @@ struct SpanPart {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      pairs[i].vector = vector[i], pairs[i].bias = bias[i];
+      pairs[i].vector = vector[i];
+      if (kEpilogue == kAdd && inside) pairs[i].fetch_bias(epilogue, feature + 2 * i);
       if (kEpilogue == kAdd || turned) pairs[i].other = other[i];
       values[i] = pairs[i].scaled(values[i], scale);
       squares += values[i].x * values[i].x + values[i].y * values[i].y;

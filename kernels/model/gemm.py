@@ -17,6 +17,8 @@ from stepgraph.runtime.queue import Queue
 
 _REFERENCE_ROWS = 256
 _CANDIDATES = 8
+# With these, an H100 loses more to split-K's reduction than cuBLASLt's heuristic expects.
+_UNSPLIT_ROWS = range(128, 513)
 _PROBE_ROWS, _PROBE_FEATURES = 64, 256
 
 
@@ -87,7 +89,7 @@ class Gemm:
 
     def _choose(self, matmul: Matmul) -> Any:
         if not self._invariant:
-            return matmul.algorithms(1, split_k=True)[0]
+            return matmul.algorithms(1, split_k=matmul.inputs.shape[0] not in _UNSPLIT_ROWS)[0]
         inputs, weights, out = matmul
         if (key := (weights.shape, out.dtype)) not in self._references:
             fixed = Matmul(

@@ -29,9 +29,9 @@ def listed_prompts(prompts: Any) -> list[Any]:
     """One prompt is refused: its characters, ids or messages would each pass for a prompt."""
     prompts = plain(prompts)
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
-        prompts = list(prompts)
-        if not (prompts and isinstance(plain(prompts[0]), int | Mapping)):
-            return list(prompts)
+        prompts = listed = list(prompts)
+        if not (listed and isinstance(plain(listed[0]), int | Mapping)):
+            return listed
     raise TypeError(
         f"prompts must be a list of prompts, even for one prompt or one chat, got {prompts!r:.60}"
     )

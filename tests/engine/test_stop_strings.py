@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 
@@ -108,3 +109,18 @@ def test_a_reply_is_the_same_however_far_the_loop_ran(original, device):
         assert [(each.tokens, each.text, each.reason) for each in requests] == [
             (each.tokens, each.text, each.reason) for each in (streamed, whole, streamed)
         ]
+
+
+def test_runs_are_long_unless_someone_streams_or_a_row_has_a_stop_string(model, monkeypatch):
+    monkeypatch.setattr(model, "_long_steps", 8)
+    step = mock.Mock(wraps=model._scheduler.step)
+    monkeypatch.setattr(model._scheduler, "step", step)
+
+    def last_run(run):
+        run()
+        return step.call_args.args[0]
+
+    assert last_run(lambda: model.submit("a", **SAMPLED).wait()) == 8
+    assert last_run(lambda: model.generate(["a"], **SAMPLED)) == 8
+    assert last_run(lambda: list(model.submit("a", **SAMPLED))) == 1
+    assert last_run(lambda: model.submit("a", stop="never said", **SAMPLED).wait()) == 1

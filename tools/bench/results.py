@@ -92,10 +92,13 @@ class Measurement:
     unit: str
     noise: float = 0.0
     bar: float | None = None  # its budget on an H100, which only the JSON file shows
+    peer: bool = False  # or a floor. Neither can regress
 
     @classmethod
-    def timed(cls, name: str, timing: Timing, bar: float | None = None) -> "Measurement":
-        return cls(name, round(timing.median, 3), "us", round(timing.noise, 3), bar)
+    def timed(
+        cls, name: str, timing: Timing, bar: float | None = None, *, peer: bool = False
+    ) -> "Measurement":
+        return cls(name, round(timing.median, 3), "us", round(timing.noise, 3), bar, peer)
 
 
 def _saved_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -103,7 +106,7 @@ def _saved_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {
         key: x
         for key, x in fields
-        if x or key not in ("queries", "shared", "latent", "top", "token_scales")
+        if x or key not in ("queries", "shared", "latent", "top", "token_scales", "peer")
     }
 
 

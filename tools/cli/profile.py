@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from stepgraph.engine.loading.config import MAX_LAYERS
 from stepgraph.kernels.attention.geometry import MAX_BATCH
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.tools.cli.lengths.file import read_lengths
 from stepgraph.tools.cli.options import DeviceOption, check_output, choose_device
-from stepgraph.tools.cli.shape_flags import with_shape_flags
+from stepgraph.tools.cli.shape_flags import config_file, with_shape_flags
 from stepgraph.tools.measure.synthetic_step import SyntheticStep
 from stepgraph.tools.profiling import profiler
 from stepgraph.tools.profiling.compare import comparison_table
@@ -88,6 +88,7 @@ def _output_writer(
 @with_shape_flags
 def profile(
     shape: Shape,
+    context: Context,
     script: Annotated[
         list[str] | None,
         Argument(help="A script that uses stepgraph. Its arguments follow --."),
@@ -128,7 +129,9 @@ def profile(
 ) -> None:
     """Show where a step's time goes: for a shape, a model's config.json or a script."""
     outputs = {"--html": html, "--json": json, "--trace": trace}
-    _check_outputs(outputs, {"--load": load, "--compare": compare, "--lengths": lengths})
+    config = context.params["config"] and config_file(Path(context.params["config"]))
+    inputs = {"--load": load, "--compare": compare, "--lengths": lengths, "--config": config}
+    _check_outputs(outputs, inputs)
     if script and load:
         raise ValueError("give a script or --load, not both")
     sizes = batch, length, lengths, layers, window, device

@@ -14,8 +14,12 @@ from stepgraph.tools.cli.options import flag_group
 from stepgraph.tools.shape import Shape
 
 
+def config_file(path: Path) -> Path:
+    return path / "config.json" if path.is_dir() else path
+
+
 def _read_config(path: Path) -> Shape:
-    config = read_object(path := path / "config.json" if path.is_dir() else path)
+    config = read_object(path := config_file(path))
     with naming(path):
         return Shape.of([Shape(**each) for each in attention_layers(config)])
 

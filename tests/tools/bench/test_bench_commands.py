@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import stepgraph as sg
-from stepgraph.tools.bench.results import load_report
+from stepgraph.tools.bench.results import Measurement, Report, load_report
 from stepgraph.tools.bench.suites import decode, sweep
 from stepgraph.tools.measure import timing
 
@@ -170,6 +170,16 @@ def test_compare_after_a_run(tmp_path, monkeypatch, new_us, status):
     bench(tmp_path, *TINY)
     monkeypatch.setattr(timing, "summarise", lambda *_: timing.Timing(new_us, 1))
     assert command("bench", *TINY, "--compare", tmp_path / "b.json").status == status
+
+
+@pytest.mark.parametrize(("peer", "status"), [(False, 1), (True, 0)])
+def test_a_peers_measurement_cannot_regress(tmp_path, peer, status):
+    for name, value in ("old", 1), ("new", 2):
+        figures = [Measurement("a", 1, "us"), Measurement("b", value, "us", peer=peer)]
+        Report("step", {}, True, [], figures).save(tmp_path / name)
+    assert (
+        command("bench", "show", tmp_path / "new", "--compare", tmp_path / "old").status == status
+    )
 
 
 def test_compare_refuses_other_work(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 import stepgraph as sg
 from stepgraph.runtime.cuda.device import CPU
-from stepgraph.tools.bench.results import load_report
+from stepgraph.tools.bench.results import WrongResult, load_report
 from stepgraph.tools.bench.suites import masks
 
 from support.commands import output
@@ -22,5 +22,5 @@ def test_each_group_gives_two_times_and_their_ratio(tmp_path):
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr(masks, "_CAPPED", sg.Score("tanhf(s)", cpu=lambda s, *_: np.tanh(s)))
-    with pytest.raises(RuntimeError, match="differ from the built-in ones"):
+    with pytest.raises(WrongResult, match="differs from the built-in one"):
         list(masks.GROUPS["cap-prefill"](CPU))

@@ -283,3 +283,11 @@ def test_a_step_runs_with_the_real_nvtx_package():
     pytest.importorskip("nvtx")
     code = STEP + "import sys; print('nvtx' in sys.modules)"
     assert python(code, STEPGRAPH_NVTX=1) == (0, "True\n", "")
+
+
+@pytest.mark.parametrize("name", ["", "config.json"])
+def test_no_output_overwrites_the_config(tmp_path, name):
+    config = tmp_path / "config.json"
+    config.write_text('{"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 64}')
+    message = refusal("profile", "--config", tmp_path / name, "--json", config)
+    assert "would overwrite the file of --config" in message

@@ -34,7 +34,8 @@ def _figures(report: Report) -> Iterator[tuple[object, str, float | None, float]
             if column in OUR_COLUMNS:
                 yield (work, column), f"{result.case.name}, {column}", cell.us, cell.noise_us
     for each in report.measurements:
-        yield (each.name, each.unit), f"{each.name} ({each.unit})", each.value, each.noise
+        if not each.peer:
+            yield (each.name, each.unit), f"{each.name} ({each.unit})", each.value, each.noise
 
 
 def check_comparable(old: Report, environment: dict[str, object]) -> None:

@@ -43,4 +43,5 @@ def flashinfer_plan_time(device: Device) -> Iterator[Measurement]:
         for graphs, (name, module) in itertools.product((True, False), _LIBRARIES.items()):
             timing = _time_plan(importlib.import_module(module), data, graphs=graphs)
             mode = ", for CUDA graphs" if graphs else ""
-            yield Measurement.timed(f"decode wrapper's plan, {rows} rows{mode}: {name}", timing)
+            label = f"decode wrapper's plan, {rows} rows{mode}: {name}"
+            yield Measurement.timed(label, timing, peer=name != "stepgraph")

@@ -97,8 +97,9 @@ def _time_ours(
     return seconds, used and used - weights.matrix_bytes - cache.nbytes
 
 
-def _timed(label: str, seconds: float) -> Measurement:
-    return Measurement(label, round(1e3 * seconds, 2), "ms", round(1e3 * _NOISE * seconds, 2))
+def _timed(label: str, seconds: float, *, peer: bool = False) -> Measurement:
+    value, noise = round(1e3 * seconds, 2), round(1e3 * _NOISE * seconds, 2)
+    return Measurement(label, value, "ms", noise, peer=peer)
 
 
 def _compare(
@@ -110,7 +111,7 @@ def _compare(
     pages = max(_cache_pages(jobs, limits.max_batch), ceil_div(limits.max_length, PAGE_SIZE)) + 1
     theirs = time_vllm(CONFIGS[name], jobs, limits.max_batch, limits.max_length, pages * page_bytes)
     for job, seconds in theirs.items():
-        yield _timed(f"{name} {job}: vLLM", seconds)
+        yield _timed(f"{name} {job}: vLLM", seconds, peer=True)
         share = 100 * ours[job] / seconds
         yield Measurement(f"{name} {job}: stepgraph's time over vLLM's", share, "%", _NOISE * share)
 

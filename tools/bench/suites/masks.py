@@ -10,7 +10,7 @@ import numpy as np
 import stepgraph as sg
 from stepgraph.runtime.arrays.dtypes import BFLOAT16
 from stepgraph.runtime.cuda.device import Device
-from stepgraph.tools.bench.results import Measurement
+from stepgraph.tools.bench.results import Measurement, WrongResult
 from stepgraph.tools.measure.random_fill import fill_normal
 from stepgraph.tools.measure.reference import TOLERANCES, worst_error
 from stepgraph.tools.measure.timing import settle, time_replays
@@ -71,7 +71,7 @@ def _compare(
         fill_normal(array, seed)
     (theirs, expected), (ours, found) = (_timed(x, arrays, device) for x in (built_in, given))
     if not (error := worst_error(found, expected.astype(np.float32))) <= TOLERANCES[BFLOAT16]:
-        raise RuntimeError(f"{name}: the results differ from the built-in ones by {error:.2%}")
+        raise WrongResult(f"Wrong result: {name} differs from the built-in one by {error:.2%}.")
     yield Measurement.timed(f"{name}: built in", theirs)
     yield Measurement.timed(f"{name}: given", ours)
     yield Measurement(

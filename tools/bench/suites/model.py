@@ -24,7 +24,7 @@ from stepgraph.runtime.cuda.memory import ceil_div
 from stepgraph.tools.bench.peers.decode import Peer
 from stepgraph.tools.bench.peers.runner import TOLERANCE, find_peers
 from stepgraph.tools.bench.progress import progress_bar
-from stepgraph.tools.bench.results import Measurement
+from stepgraph.tools.bench.results import Measurement, WrongResult
 from stepgraph.tools.bench.suites.models import MODELS, random_weights
 from stepgraph.tools.measure.bandwidth import read_bandwidth
 from stepgraph.tools.measure.cases import Case
@@ -128,9 +128,9 @@ def _compare(
         timing, theirs = baseline.measure(peer)
         error = (np.linalg.norm(logits - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
         if not error <= TOLERANCE:
-            raise RuntimeError(f"{name}: the logits with {peer.name} are {error:.1%} from ours")
+            raise WrongResult(f"Wrong result: {name}'s logits are {error:.1%} from {peer.name}'s.")
         timings.append(timing)
-        yield Measurement.timed(f"{name}: baseline with {peer.name}", timing)
+        yield Measurement.timed(f"{name}: baseline with {peer.name}", timing, peer=True)
     best = min(timings).median
     bar = round(100 / _SPEED_BARS.get(name, _OTHER_SPEED_BAR), 1)
     label = f"{name}: stepgraph's time over the better baseline's"
@@ -155,7 +155,7 @@ def _steps(
         ours, logits, read = _time_ours(weights, problem)
         visible = sum(min((each or case.longest) / case.longest, 1) for each in model.windows)
         floor = 1e6 * (read + visible * case.bytes) / bandwidth
-        yield Measurement.timed(f"{case.name}: floor", Timing(floor, 0.01 * floor))
+        yield Measurement.timed(f"{case.name}: floor", Timing(floor, 0.01 * floor), peer=True)
         yield Measurement.timed(f"{case.name}: stepgraph", ours)
         if baseline is not None:
             baseline.prepare(problem)

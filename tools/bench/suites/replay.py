@@ -64,7 +64,7 @@ def host_time(device: Device) -> Iterator[Measurement]:
                 yield Measurement.timed(name, timing, _HOST_BAR_US)
             if device.is_gpu:
                 name = f"host: the driver's own launch of those {nodes} nodes"
-                yield Measurement.timed(name, _time_bare_launch(graph, device))
+                yield Measurement.timed(name, _time_bare_launch(graph, device), peer=True)
 
 
 def memory(replays: int | None, device: Device) -> Iterator[Measurement]:
