@@ -240,10 +240,10 @@ def test_closing_under_a_waiter_cancels(load, drive):
     request = submit(model, 1, max_tokens=150)
     step = request._step
 
-    def step_after_closing():
+    def step_after_closing(**keywords):
         has_ended.wait()  # the waiter has seen that its request is still open
         has_ended.wait()
-        step()
+        step(**keywords)
 
     request._step = step_after_closing
     with ThreadPoolExecutor() as pool:
