@@ -248,9 +248,8 @@ class Model:
         with self._lock:
             if (scheduler := self._scheduler) is None:
                 return False
-            # Only the host sees a stop string, and a row runs on past it until its run ends.
-            short = streams or any(row.reply.options.stop for row in scheduler.rows)
-            return scheduler.step(steps or (self._steps if short else self._long_steps))
+            short = steps or self._steps
+            return scheduler.step(short if streams else self._long_steps, short)
 
     def _fitting(self, prompt: Prompt) -> Prompt:
         for window, pages in self._open().decoder.kv_cache.pages.items():

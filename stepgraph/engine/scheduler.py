@@ -45,10 +45,11 @@ class Scheduler:
             self._sweep_at = 2 * len(self.waiting) + self.max_batch
         self.waiting.append(reply)
 
-    def step(self, steps: int) -> bool:
+    def step(self, steps: int, stop_steps: int) -> bool:
         """Mixed steps while there are prompts, then a loop for the rest of `steps`.
 
-        On a GPU it returns with the last of them in flight, so the caller's work overlaps that.
+        Only the host sees a stop string, so a loop with one has at most `stop_steps`. On a GPU it
+        returns with the last of them in flight, so the caller's work overlaps that.
         """
         with self._changing():
             for left in range(steps, 0, -1):
@@ -57,7 +58,8 @@ class Scheduler:
                 if not self.rows:
                     break
                 if all(row.stored == row.reply.length - 1 for row in self.rows):
-                    self._decode(left)
+                    stops = any(row.reply.options.stop for row in self.rows)
+                    self._decode(min(left, stop_steps) if stops else left)
                     break
                 self._run = MixedRun(self.decoder, self.prefiller, self.pages, self.rows, counts)
                 if left > 1:  # the next step's prompts get their pages while the GPU is busy

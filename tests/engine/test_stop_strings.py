@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 import stepgraph as sg
+from stepgraph.engine import scheduler
 
 from support.interrupts import interrupts
 
@@ -113,14 +114,15 @@ def test_a_reply_is_the_same_however_far_the_loop_ran(original, device):
 
 def test_runs_are_long_unless_someone_streams_or_a_row_has_a_stop_string(model, monkeypatch):
     monkeypatch.setattr(model, "_long_steps", 8)
-    step = mock.Mock(wraps=model._scheduler.step)
-    monkeypatch.setattr(model._scheduler, "step", step)
+    launch = mock.Mock(wraps=scheduler.DecodeRun)
+    monkeypatch.setattr(scheduler, "DecodeRun", launch)
 
-    def last_run(run):
+    def longest_run(run):
+        launch.reset_mock()
         run()
-        return step.call_args.args[0]
+        return max(call.args[3] for call in launch.call_args_list)
 
-    assert last_run(lambda: model.submit("a", **SAMPLED).wait()) == 8
-    assert last_run(lambda: model.generate(["a"], **SAMPLED)) == 8
-    assert last_run(lambda: list(model.submit("a", **SAMPLED))) == 1
-    assert last_run(lambda: model.submit("a", stop="never said", **SAMPLED).wait()) == 1
+    assert longest_run(lambda: model.submit("a", **SAMPLED).wait()) == 8
+    assert longest_run(lambda: model.generate(["a"], **SAMPLED)) == 8
+    assert longest_run(lambda: list(model.submit("a", **SAMPLED))) == 1
+    assert longest_run(lambda: model.submit("a", stop="never said", **SAMPLED).wait()) == 1
