@@ -42,6 +42,11 @@ class Geometry:
         return self.query_heads // self.kv_heads
 
     @property
+    def fixed_splits(self) -> bool:
+        """Whether a row's keys are split at the same places in any batch."""
+        return self.batch_invariant or bool(self.partition_tokens)
+
+    @property
     def expects_latent(self) -> bool:
         """Whether to plan and compile for latent values. Only a call can tell for sure."""
         return self.head_dim > max(self.value_dim, NARROW_DIM) and self.kv_dtype != NVFP4

@@ -12,6 +12,7 @@ struct WidenArguments {
   int features;
   int depth;
   int group_shift;
+  int scale_pitch;
 };
 
 template <class Config>
@@ -23,7 +24,7 @@ __global__ void __launch_bounds__(Config::kThreads)
   const char* __restrict__ const weights = args.weights + first * Format::kBits / 8;
   const char* __restrict__ const scales = args.scales + blockIdx.x * Format::kScaleBytes;
   Eight<T>* __restrict__ const out = reinterpret_cast<Eight<T>*>(args.out) + first / 8;
-  const long long group_bytes = round_up(args.features, 16) * Format::kScaleBytes;
+  const long long group_bytes = 1ll * args.scale_pitch * Format::kScaleBytes;
   wait_then_release();
 #pragma unroll 4
   for (unsigned at = threadIdx.x; at < args.depth / 8; at += Config::kThreads) {

@@ -27,6 +27,7 @@ def widen_template(dtype: DType, stored: WeightFormat) -> Template:
 def widen_launch(weights: Matrix, out: Strided) -> Launch:
     args = bind(WidenArguments, weights=weights.values, scales=weights.scales, out=out)
     (args.features, args.depth), args.group_shift = out.shape, weights.encoding.group_shift
+    args.scale_pitch = weights.scales.shape[-1]
     template = widen_template(out.dtype, weights.encoding.format)
     grid, cost = (weights.features, 1), Cost(weights.nbytes + out.nbytes)
     return Launch(template, out.place, grid, _THREADS, args, cost=lambda: cost, programmatic=True)

@@ -26,10 +26,7 @@ def padded_limits(geometry: Geometry, properties: Properties) -> MixedLimits | N
     that the prefill kernel reads slowly, and the workspace suits both.
     """
     room, most = geometry.query_tokens, streamed_queries(geometry)
-    tokens, fixed = (
-        geometry.max_batch * room,
-        geometry.batch_invariant or bool(geometry.partition_tokens),
-    )
+    tokens, fixed = geometry.max_batch * room, geometry.fixed_splits
     many = (
         properties.capability == 90 and geometry.dtype != FLOAT32 and geometry.group * room > most
     )

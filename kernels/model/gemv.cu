@@ -22,7 +22,6 @@ struct GemvArguments {
   int pass_features;
   int lead;  // the next kernel may start once this many stages are left
   int following_spans;
-  int prefetch_bytes;  // of each
 };
 
 template <class Config>
@@ -196,7 +195,7 @@ void prefetch_following(const GemvArguments& args) {
   if (span >= args.following_spans) return;
   asm volatile(
       "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.following + span * S::kSpanBytes),
-      "r"(args.prefetch_bytes));
+      "n"(S::kPrefetchBytes));
 #endif
 }
 

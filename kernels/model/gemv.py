@@ -68,6 +68,7 @@ def gemv_template(dtype: DType, kind: EpilogueKind, tiling: Tiling) -> Template:
         "kWarps": _WARPS,
         "kSliceBytes": _SLICE_BYTES,
         "kSpanBytes": _SPAN_BYTES,
+        "kPrefetchBytes": _PREFETCH_BYTES,
         "kPrefetchLead": _PREFETCH_LEAD,
     }
     cpu_kernel = functools.partial(cpu.product, dtype, kind, tiling.rows)
@@ -97,7 +98,6 @@ def gemv_launch(
         epilogue=epilogue.struct(features),
         depth_bytes=depth * weights.dtype.itemsize,
         pass_features=pass_features,
-        prefetch_bytes=_PREFETCH_BYTES,
         lead=tiling.stages + _LEAD_STAGES,
     )
     if following is not None:

@@ -73,8 +73,7 @@ def _reads_once(state: PlanState) -> bool:
     """The CPU device shares nothing, and is judged as a GPU would run the same object."""
     if state.shares_prefixes or state.memory.place.is_gpu:
         return state.shares_prefixes
-    geometry = state.geometry
-    return geometry.share_prefixes and not (geometry.batch_invariant or geometry.partition_tokens)
+    return state.geometry.share_prefixes and not state.geometry.fixed_splits
 
 
 def _count_keys(
