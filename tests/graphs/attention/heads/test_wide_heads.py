@@ -46,6 +46,13 @@ def test_a_step_that_is_small_enough_for_the_sanitizers(variant):
     mixed_layer(Problem(rows, variant, new_tokens=True), "cuda").solve()
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("variant", [LATENT, LATENT_FP8, WIDE], ids=str)
+def test_the_decode_kernels_for_long_rows_under_the_sanitizers(variant):
+    Problem([300, 0, 37], variant, **options_for(variant)).on("cuda", max_length=1 << 18).solve()
+
+
 @on_paths("decode", "decode-replay", "decode-loop", "prefill", "prefill-replay", "dense")
 @pytest.mark.parametrize("variant", [LATENT, WIDE], ids=str)
 def test_every_path_with_a_window(device, path, variant):
