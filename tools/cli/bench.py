@@ -338,8 +338,14 @@ def bench_jobs(
         list[str] | None, Option(help=f"One of {', '.join(jobs.JOBS)}; repeatable. Default: all.")
     ] = None,
     max_batch: Annotated[int, Option(min=1, max=limits.MAX_BATCH, help="Of both engines.")] = 256,
+    cache_tokens: Annotated[
+        int | None, Option(help="Of both engines' KV cache. Default: room for every running row.")
+    ] = None,
     batch_invariant: Annotated[
         bool, Option("--batch-invariant", help="Load stepgraph's model with it.")
+    ] = False,
+    backend: Annotated[
+        bool, Option("--backend", help="Also time vLLM on stepgraph's attention backend.")
     ] = False,
     no_peers: NoPeersOption = False,
 ) -> None:
@@ -347,10 +353,16 @@ def bench_jobs(
     names, session = _checked("--job", job or list(jobs.JOBS), jobs.JOBS), Session("jobs", flags)
     if not (device := session.device).is_gpu:
         print("On the CPU, each job has fewer and shorter requests.")
-    models, peers = _models(model, device), not no_peers
     session.run(
         jobs.run_jobs(
-            models, names, device, max_batch=max_batch, batch_invariant=batch_invariant, peers=peers
+            _models(model, device),
+            names,
+            device,
+            max_batch=max_batch,
+            cache_tokens=cache_tokens,
+            batch_invariant=batch_invariant,
+            peers=not no_peers,
+            backend=backend,
         )
     )
 

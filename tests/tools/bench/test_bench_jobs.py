@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -54,6 +55,17 @@ def test_a_run_is_saved_and_shown_again(device, tmp_path):
     assert "--job must be one of one, eight" in refusal("bench", "jobs", "--job", "two")
 
 
+@pytest.mark.slow
+def test_the_cache_has_the_size_that_is_asked_for(monkeypatch):
+    allocate = mock.Mock(wraps=jobs.allocate_kv_cache)
+    monkeypatch.setattr(jobs, "allocate_kv_cache", allocate)
+    command = "bench", "jobs", "--device", "cpu", "--job", "one", "--max-batch", 1
+    output(*command, "--cache-tokens", 100)
+    assert allocate.call_args.args[1] == 7
+    assert "--cache-tokens must be at least 68, got 0" in refusal(*command, "--cache-tokens", 0)
+    assert "--backend needs a GPU and vLLM" in refusal(*command, "--backend")
+
+
 def test_rollouts_share_prompts_with_each_other_and_not_with_the_warm_up():
     job = jobs.make_job("rollouts", 1000, 1)
     warm, timed = ({tuple(each.prompt[:16]) for each in asks} for asks in job)
@@ -82,12 +94,17 @@ def test_vllm_gets_the_same_model_and_jobs_and_its_failure_is_told(tmp_path, mon
         (executor / f"{kind}_executor.py").touch()
     (tmp_path / "vllm/__init__.py").write_text(FAKE_VLLM)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
-    given = "tiny", {"one": jobs.make_job("one", 1000, 64)}, Limits(8, 68), {"one": 1.0}
-    theirs, share = jobs._compare(*given)
+    given = "tiny", {"one": jobs.make_job("one", 1000, 64)}, Limits(8, 68), 9, {"one": 1.0}
+    theirs, share = jobs._compare(*given, backend=False)
     assert (theirs.name, share.unit) == ("tiny one: vLLM", "%")
     assert share.value > 100
     seen = json.loads((tmp_path / "vllm/seen.json").read_text())
     assert (seen["max_num_seqs"], seen["hidden_size"], seen["address"]) == (8, 256, "127.0.0.1")
+    assert seen["kv_cache_memory_bytes"] == (9 + 1) * 16 * 2 * 2 * 64 * 2
+    assert "attention_backend" not in seen
+    *_, ours, share = jobs._compare(*given, backend=True)
+    assert (ours.name, ours.peer, share.unit) == ("tiny one: vLLM on our backend", False, "%")
+    assert json.loads((tmp_path / "vllm/seen.json").read_text())["attention_backend"] == "CUSTOM"
     (tmp_path / "vllm/__init__.py").write_text("raise ImportError('no kernels')")
     with pytest.raises(RuntimeError, match=r"(?s)vLLM failed: .*no kernels"):
-        list(jobs._compare(*given))
+        list(jobs._compare(*given, backend=False))

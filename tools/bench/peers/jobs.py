@@ -90,9 +90,10 @@ def time_vllm(
     max_batch: int,
     max_length: int,
     cache_bytes: int,
+    **others: Any,
 ) -> dict[str, float]:
-    """Each job's seconds, on random weights of vLLM's own."""
-    options = {"max_num_seqs": max_batch, "max_model_len": max_length}
+    """Each job's seconds, on random weights of vLLM's own. `others` go to its `LLM`."""
+    options = {"max_num_seqs": max_batch, "max_model_len": max_length, **others}
     # The cache's size is given, so the share only has to pass its check of the free memory.
     shares = {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.05}
     with tempfile.TemporaryDirectory() as name:

@@ -82,11 +82,12 @@ def _time_ours(
     model: Architecture,
     jobs: Mapping[str, Job],
     limits: Limits,
+    pages: int,
     device: Device,
     progress: ProgressBar,
 ) -> tuple[dict[str, float], int | None]:
     """Each job's seconds, and the GPU's bytes in use beyond the weights and the KV cache."""
-    weights, pages = random_weights(model, device), _cache_pages(jobs, limits.max_batch)
+    weights = random_weights(model, device)
     cache, seconds = allocate_kv_cache(model, pages, limits.max_batch, BFLOAT16, device), {}
     device.synchronize()
     with sg.Model(weights, no_text(), cache, limits) as loaded:
@@ -102,18 +103,31 @@ def _timed(label: str, seconds: float, *, peer: bool = False) -> Measurement:
     return Measurement(label, value, "ms", noise, peer=peer)
 
 
+def _share(label: str, ratio: float) -> Measurement:
+    return Measurement(f"{label} over vLLM's", 100 * ratio, "%", _NOISE * 100 * ratio)
+
+
 def _compare(
-    name: str, jobs: Mapping[str, Job], limits: Limits, ours: Mapping[str, float]
+    name: str,
+    jobs: Mapping[str, Job],
+    limits: Limits,
+    pages: int,
+    ours: Mapping[str, float],
+    backend: bool,
 ) -> Iterator[Measurement]:
     model = MODELS[name]
     page_bytes = 2 * model.kv_width * len(model.windows) * PAGE_SIZE * BFLOAT16.itemsize
     # vLLM will not start without room for one request of `max_length`, and keeps a page aside.
-    pages = max(_cache_pages(jobs, limits.max_batch), ceil_div(limits.max_length, PAGE_SIZE)) + 1
-    theirs = time_vllm(CONFIGS[name], jobs, limits.max_batch, limits.max_length, pages * page_bytes)
+    pages = max(pages, ceil_div(limits.max_length, PAGE_SIZE)) + 1
+    given = CONFIGS[name], jobs, limits.max_batch, limits.max_length, pages * page_bytes
+    theirs = time_vllm(*given)
     for job, seconds in theirs.items():
         yield _timed(f"{name} {job}: vLLM", seconds, peer=True)
-        share = 100 * ours[job] / seconds
-        yield Measurement(f"{name} {job}: stepgraph's time over vLLM's", share, "%", _NOISE * share)
+        yield _share(f"{name} {job}: stepgraph's time", ours[job] / seconds)
+    if backend:
+        for job, seconds in time_vllm(*given, attention_backend="CUSTOM").items():
+            yield _timed(f"{name} {job}: vLLM on our backend", seconds)
+            yield _share(f"{name} {job}: the backend's time", seconds / theirs[job])
 
 
 def run_jobs(
@@ -122,11 +136,17 @@ def run_jobs(
     device: Device,
     *,
     max_batch: int,
+    cache_tokens: int | None,
     batch_invariant: bool,
     peers: bool,
+    backend: bool,
 ) -> Generator[Measurement, None, None]:
     shrink = 1 if device.is_gpu else _CPU_SHRINK
     limits = Limits(max_batch, _MAX_LENGTH // shrink, batch_invariant)
+    if cache_tokens is not None and cache_tokens < limits.max_length:
+        raise ValueError(f"--cache-tokens must be at least {limits.max_length}, got {cache_tokens}")
+    if backend and not (peers and device.is_gpu and has_vllm()):
+        raise ValueError("--backend needs a GPU and vLLM, and cannot go with --no-peers")
     engine = "stepgraph, batch-invariant" if batch_invariant else "stepgraph"
     if peers and not (peers := device.is_gpu and has_vllm()):
         print("vLLM is left out: it needs a GPU, and to be installed.")
@@ -134,7 +154,8 @@ def run_jobs(
         for name in models:
             progress.announce(f"{name}: loading")
             jobs = {job: make_job(job, MODELS[name].vocab_size, shrink) for job in names}
-            seconds, extra = _time_ours(MODELS[name], jobs, limits, device, progress)
+            pages = ceil_div(cache_tokens or 0, PAGE_SIZE) or _cache_pages(jobs, max_batch)
+            seconds, extra = _time_ours(MODELS[name], jobs, limits, pages, device, progress)
             yield from (_timed(f"{name} {job}: {engine}", each) for job, each in seconds.items())
             if extra is not None:
                 label = f"{name}: GPU memory beyond the weights and cache, CUDA's context included"
@@ -143,5 +164,5 @@ def run_jobs(
             sg.synchronize(device)
             if peers:
                 progress.announce(f"{name}: vLLM, which takes minutes to start")
-                yield from _compare(name, jobs, limits, seconds)
+                yield from _compare(name, jobs, limits, pages, seconds, backend)
             progress.advance()
