@@ -39,7 +39,8 @@ class Inputs {
   using ValueWords = Words<S::kQueryTokens, S::kValueDim>;
 
  public:
-  static constexpr bool kFew = QueryWords::kRegisters + KeyWords::kCount + ValueWords::kCount <= 12;
+  static constexpr bool kFew =
+      !S::kWide && QueryWords::kRegisters + KeyWords::kCount + ValueWords::kCount <= 12;
 
   Inputs(const SplitArguments& args, const ThreadCoord<S>& coord, typename S::Staged& staged)
       : args(args), coord(coord), staged(staged) {}

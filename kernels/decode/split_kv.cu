@@ -96,13 +96,13 @@ struct OnlineSoftmax {
         saved = kFresh ? recent : flushed(saved, weight, recent);
         if (kFresh) recent = 0;
       };
+      move(old.y, total);
+      totals[n][which] = coord.lane < 4 ? total : 0;
+      if (coord.lane < 4) stats = {maxima[n][which], old.y};
 #pragma unroll
       for (int i = 0; i < 2 * Fragments<S>::kValueTiles; ++i) {
         move(state[mma.value_column(i / 2, i % 2)], sums[n][i / 2][2 * (i % 2) + which]);
       }
-      move(old.y, total);
-      totals[n][which] = coord.lane < 4 ? total : 0;
-      if (coord.lane < 4) stats = {maxima[n][which], old.y};
     }
   }
 };

@@ -1,6 +1,7 @@
 """The kernels of latent, wide and sparse heads compile with NVRTC. No GPU is needed."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -29,6 +30,7 @@ def geometry_of(variant, max_length=8192):
         ("sm_90a", LATENT, "split"),
         ("sm_90a", LATENT, "prefill"),
         ("sm_90a", LATENT, "long split"),
+        ("sm_90a", replace(LATENT, query_heads=1), "split"),
         ("sm_90a", WIDE, "split"),
         ("sm_90a", WIDE, "long split"),
         ("sm_90a", WIDE, "prefill"),
