@@ -214,9 +214,9 @@ class Hooks:
             self._thread.inside = False
 
     def _pause(self, kind: str, function: Function, *args: Any, **keywords: Any) -> Any:
-        start = now()
+        start, place = now(), program_line()  # first, since after a wait the device is idle
         result = self._unseen(function, *args, **keywords)
-        self._journal.pause(Pause(kind, start, now(), program_line()))
+        self._journal.pause(Pause(kind, start, now(), place))
         return result
 
     def _compile(self, build: Function, template: Template, architecture: str) -> Any:
