@@ -110,7 +110,9 @@ def test_occupancy(architecture, threads, registers, shared, wanted):
 
 
 @pytest.mark.gpu
-def test_occupancy_is_the_drivers():
+def test_occupancy_is_the_drivers(pytestconfig):
+    if pytestconfig.getoption("--pose-as"):
+        pytest.skip("the driver knows only the real GPU's occupancy")
     device = get_device("cuda")
     launches = step_launches(Shape(), device.properties, PageLayout.ROWS, tree=False)
     binaries = compile_all([each.template for each in launches], device.properties)
