@@ -25,6 +25,7 @@ def widen_template(dtype: DType, stored: WeightFormat) -> Template:
 
 
 def widen_launch(weights: Matrix, out: Strided) -> Launch:
+    assert weights.scales is not None, "plain weights need no widening"
     args = bind(WidenArguments, weights=weights.values, scales=weights.scales, out=out)
     (args.features, args.depth), args.group_shift = out.shape, weights.encoding.group_shift
     args.scale_pitch = weights.scales.shape[-1]
