@@ -244,6 +244,8 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
       }
     }
 
+    // With teams of several warps, racecheck reports the first reads behind a single barrier.
+    if constexpr (S::kTeamWarps > 1) __syncthreads();
     __syncthreads();
     if (good) combine(args, coord, segment, shared, v_scale);
     if (!more) return finish();
