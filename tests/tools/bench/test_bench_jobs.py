@@ -66,6 +66,16 @@ def test_the_cache_has_the_size_that_is_asked_for(monkeypatch):
     assert "--backend needs a GPU and vLLM" in refusal(*command, "--backend")
 
 
+def test_a_backend_that_vllm_would_not_load_is_refused_before_any_job(monkeypatch):
+    command = "bench", "jobs", "--device", "cpu", "--backend"
+    monkeypatch.setenv("VLLM_PLUGINS", "other,stepgraph")
+    assert "needs a GPU and vLLM" in refusal(*command)
+    with mock.patch("importlib.metadata.distributions", return_value=[]):
+        assert "needs vLLM to load our plugin" in refusal(*command)
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    assert "needs vLLM to load our plugin" in refusal(*command)
+
+
 def test_rollouts_share_prompts_with_each_other_and_not_with_the_warm_up():
     job = jobs.make_job("rollouts", 1000, 1)
     warm, timed = ({tuple(each.prompt[:16]) for each in asks} for asks in job)

@@ -4,6 +4,7 @@ That process reads a JSON file of settings and jobs, and writes each job's secon
 """
 
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -33,6 +34,7 @@ _ENVIRONMENT = LOOPBACK | {
     "VLLM_USE_DEEP_GEMM": "0",
 }
 _ERROR_CHARACTERS = 2000
+_PLUGIN = "stepgraph"  # the name of our entry point
 
 
 class Ask(NamedTuple):
@@ -66,6 +68,12 @@ def vllm_has(part: str) -> bool:
 
 def has_vllm() -> bool:
     return vllm_has("v1/engine")
+
+
+def vllm_loads_plugin() -> bool:
+    allowed = os.environ.get("VLLM_PLUGINS", _PLUGIN).split(",")
+    installed = importlib.metadata.entry_points(group="vllm.general_plugins").names
+    return _PLUGIN in allowed and _PLUGIN in installed
 
 
 def meet_in_file(folder: Path) -> None:

@@ -13,7 +13,7 @@ from stepgraph.engine.loading.architecture import Architecture
 from stepgraph.runtime.arrays.dtypes import BFLOAT16
 from stepgraph.runtime.cuda.device import Device
 from stepgraph.runtime.cuda.memory import ceil_div
-from stepgraph.tools.bench.peers.jobs import Ask, Job, has_vllm, time_vllm
+from stepgraph.tools.bench.peers.jobs import Ask, Job, has_vllm, time_vllm, vllm_loads_plugin
 from stepgraph.tools.bench.progress import ProgressBar, progress_bar
 from stepgraph.tools.bench.results import Measurement
 from stepgraph.tools.bench.suites.model import no_text
@@ -145,11 +145,17 @@ def run_jobs(
     limits = Limits(max_batch, _MAX_LENGTH // shrink, batch_invariant)
     if cache_tokens is not None and cache_tokens < limits.max_length:
         raise ValueError(f"--cache-tokens must be at least {limits.max_length}, got {cache_tokens}")
-    if backend and not (peers and device.is_gpu and has_vllm()):
+    if backend and not vllm_loads_plugin():
+        raise ValueError(
+            "--backend needs vLLM to load our plugin: install stepgraph with pip, "
+            "and list it in VLLM_PLUGINS if that is set"
+        )
+    compared = peers and device.is_gpu and has_vllm()
+    if backend and not compared:
         raise ValueError("--backend needs a GPU and vLLM, and cannot go with --no-peers")
-    engine = "stepgraph, batch-invariant" if batch_invariant else "stepgraph"
-    if peers and not (peers := device.is_gpu and has_vllm()):
+    if peers and not compared:
         print("vLLM is left out: it needs a GPU, and to be installed.")
+    engine = "stepgraph, batch-invariant" if batch_invariant else "stepgraph"
     with progress_bar(len(models)) as progress:
         for name in models:
             progress.announce(f"{name}: loading")
@@ -162,7 +168,7 @@ def run_jobs(
                 yield Measurement(label, extra / 1e6, "MB", 10)
             gc.collect()  # of the weights and the cache, before the next engine starts
             sg.synchronize(device)
-            if peers:
+            if compared:
                 progress.announce(f"{name}: vLLM, which takes minutes to start")
                 yield from _compare(name, jobs, limits, pages, seconds, backend)
             progress.advance()
