@@ -266,7 +266,7 @@ __global__ void __launch_bounds__(kWarpgroup * (1 + Config::kConsumers), 1)
   wait_then_release();
   // Decode's kernel may be waiting for the SMs of the blocks that have nothing to do.
   const Totals& totals = *problem.plan.totals;
-  const bool idle = blockIdx.x >= min(Scheduler::workers(totals), Scheduler::items(problem));
+  const bool idle = Scheduler::worker(totals) >= Scheduler::items(problem);
   if (idle && !totals.broken && totals.first_spare >= problem.tokens) return;
   const auto consume = [&] {
     constexpr int kThreads = kWarpgroup * S::kConsumers;

@@ -78,9 +78,19 @@ class TileScheduler {
     return (kHoldsKeys ? totals.key_tiles : totals.tiles + totals.split_items) * problem.kv_heads;
   }
 
-  WorkTile first() const {
-    return describe(blockIdx.x < workers(*problem.plan.totals) ? blockIdx.x : count);
+  // This block's number among the workers, or past every item if it leaves its SM to decode.
+  // Adjacent blocks run in one GPC, and decode cannot fill the memory's bandwidth from a few GPCs,
+  // so its SMs are spaced evenly. With few workers it has most GPCs anyway, and they are faster
+  // together.
+  static unsigned worker(const Totals& totals) {
+    constexpr unsigned kNone = ~0u;
+    const unsigned all = workers(totals);
+    if (all == gridDim.x || 3 * all <= gridDim.x) return blockIdx.x < all ? blockIdx.x : kNone;
+    const unsigned before = blockIdx.x * all, number = before / gridDim.x;
+    return before + all >= (number + 1) * gridDim.x ? number : kNone;
   }
+
+  WorkTile first() const { return describe(worker(*problem.plan.totals)); }
 
   // Each piece of work makes one claim, so the last claim brings the counter back to 0. The answer
   // is not waited for until `next`.

@@ -6,6 +6,8 @@ from hypothesis import given, note, seed
 from hypothesis import strategies as st
 
 import stepgraph as sg
+from stepgraph.kernels.prefill.cpu import Totals
+from stepgraph.runtime.arrays.dtypes import INT32
 
 from support.arrays import assert_same_bits, host, put
 from support.attention.mixed import kinds_of_work, mixed_layer, replay_on_two_threads
@@ -77,6 +79,21 @@ def test_two_threads_replay_overlapping_kernels_on_two_streams(torch):
         layer.verify()
         overlaps = layer.attention._device.properties.programmatic_edges
         assert ("side by side" in kinds_of_work(layer.attention)) == overlaps
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_any_number_of_prefill_workers_gives_the_same_bits():
+    layer = mixed_layer(Problem([(1, 3000)] * 8 + [(600, 600)] * 5, PLAIN), "cuda")
+    layer.solve()
+    expected, totals = host(layer.out).copy(), layer.attention._state.sections["totals"]
+    count = sg.Array.of(totals.part(Totals.workers.offset, (1,), INT32))
+    for workers in range(1, 1 + totals.place.properties.multiprocessors):
+        layer.poison()
+        count.fill(workers)
+        layer.launch()
+        assert_same_bits(layer.out, expected)
+        assert host(count) == [workers]
 
 
 @pytest.mark.parametrize("row", [0, 1, 2, 3, 4], ids=[f"{n}-of-{m}" for n, m in SERVING[:5]])
