@@ -147,7 +147,7 @@ class Inputs {
               unsigned token) const {
     using Unit = Either<S::kLayout == kContiguous, uint4, Stored>;
     constexpr int kPerUnit = sizeof(Unit) / sizeof(Stored);
-    for (int element = unhoisted<S::kWideAndLong>(coord.thread) * kPerUnit; element < Tile::kDim;
+    for (int element = unhoisted<S::kWide>(coord.thread) * kPerUnit; element < Tile::kDim;
          element += S::kTeamThreads * kPerUnit) {
       const Unit unit = *reinterpret_cast<const Unit*>(source + element);
       *reinterpret_cast<Unit*>(tile + Tile::offset(token % kTileTokens, element)) = unit;

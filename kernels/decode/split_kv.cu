@@ -81,7 +81,7 @@ struct OnlineSoftmax {
     for (int c = 0; c < 2 * S::kQueryTiles; ++c) {
       const int n = c / 2, which = c % 2;
       float total = sum_lanes<32, 4>(totals[n][which]);
-      const int query = unhoisted<S::kWideAndLong>(coord.query(n, which)) - coord.block_query;
+      const int query = unhoisted<S::kWide>(coord.query(n, which)) - coord.block_query;
       float* state = shared.states[coord.team][query];
       float2& stats = *reinterpret_cast<float2*>(state + S::kStatePitch - 4);
       float2 old = {};
@@ -115,7 +115,7 @@ void combine(const SplitArguments& args, const ThreadCoord<S>& coord, const Segm
   constexpr int kColumns = S::kValueDim / 4;
   constexpr int kEach = !S::kWide ? 1 : kColumns % 4 ? 2 : 4, kStep = kColumns / kEach;
   const int queries = min(S::kBlockQueries, S::kQueries - coord.block_query);
-  for (int i = unhoisted<S::kWideAndLong>(threadIdx.x); i < queries * kStep; i += S::kThreads) {
+  for (int i = unhoisted<S::kWide>(threadIdx.x); i < queries * kStep; i += S::kThreads) {
     const int query = i / kStep, column = i % kStep;
     SoftmaxState states[kEach];
 #pragma unroll
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps, 1)
       }
     }
 
-    // With teams of several warps, racecheck reports the first reads behind a single barrier.
+    // One barrier is enough, but racecheck 2025.3 reports a hazard across it. 2026.4 does not.
     if constexpr (S::kTeamWarps > 1) __syncthreads();
     __syncthreads();
     if (good) combine(args, coord, segment, shared, v_scale);

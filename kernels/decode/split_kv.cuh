@@ -22,7 +22,6 @@ struct SplitShape : Config {
 
   // Wide heads have few warps, and many elements for each between one segment and the next.
   static constexpr bool kWide = Config::kHeadDim > 256;
-  static constexpr bool kWideAndLong = kWide && Config::kFlushKeys;
   // Wide values of their own, with sums to flush, leave no registers for what can be found again.
   static constexpr bool kCrowded =
       Config::kValueDim > 256 && Config::kFlushKeys && !Config::kLatent;
