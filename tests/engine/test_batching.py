@@ -71,6 +71,28 @@ def test_a_prompt_does_not_pause_the_other_rows(load, chunks, monkeypatch):
     assert chunks == [[1, 31], [1, 31], [1, 18]]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe"])
+def test_the_largest_mixed_step_gives_the_bits_of_small_ones(family, chunks, tmp_path):
+    folder, prompts = save_random(family, tmp_path), [text(450, n) for n in range(30)]
+    options = {"max_tokens": 2, "seed": 0, "logprobs": True, "prompt_logprobs": True, **SAMPLING}
+
+    def replies(max_batch):
+        with sg.Model.load(folder, max_batch=max_batch, batch_invariant=True) as model:
+            ended = model.generate(prompts, **options)
+        return [(each.prompt_logprobs, each.tokens, each.logprobs) for each in ended]
+
+    assert replies(30) == replies(1)
+    assert sum(chunks[0]) == limits.MAX_CHUNK_TOKENS
+
+
+@pytest.mark.parametrize(
+    ("token_bytes", "largest"), [(1000, 8192), (134_000, 8192), (135_000, 4096), (10**7, 512)]
+)
+def test_a_wide_model_takes_smaller_chunks_but_room_for_every_row(token_bytes, largest):
+    assert limits.Limits(256, 4096).token_sizes(token_bytes)[-1] == largest
+
+
 @pytest.mark.slow
 def test_samples_of_a_prompt_compute_and_hold_it_once(load, chunks):
     prompt, model = text(70), load(cache_tokens=160)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 MAX_BATCH = 512
 MAX_STEPS = 256  # of one run, whose tokens the device holds until the host takes them
-MAX_CHUNK_TOKENS = 4096  # of a mixed step
-_CHUNK_BYTES = 640 << 20  # of its activations
+MAX_CHUNK_TOKENS = 8192  # of a mixed step
+_CHUNK_BYTES = 1_100_000_000  # of its activations
 _ROW_SIZES = 1, 8, 32, 64, 96, 128, 160, 192, 256, 320, 384, MAX_BATCH
-_TOKEN_SIZES = 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072
+_TOKEN_SIZES = 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 5120, 6144, 7168
 _LEAST_GEMM_ROWS = 8
 
 
