@@ -76,6 +76,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of the subset that runs in under a minute")
     config.addinivalue_line("markers", "sanitize: quick GPU tests to run under compute-sanitizer")
     config.addinivalue_line("markers", "conditional: has a WHILE node, on which racecheck crashes")
+    config.addinivalue_line("markers", "alone: other processes on the GPU can change its result")
     if config.getoption("--every-kernel"):
         config.pluginmanager.register(KernelTally())
     if architecture := config.getoption("--pose-as"):

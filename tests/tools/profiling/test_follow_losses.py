@@ -10,7 +10,8 @@ from stepgraph.tools.measure.spin import SPIN
 
 from support.followed import SHAPE, Decoder
 
-pytestmark = pytest.mark.usefixtures("known_limits")
+# Another process's time slices count as a step's GPU time, and can dwarf the planted loss.
+pytestmark = [pytest.mark.usefixtures("known_limits"), pytest.mark.alone]
 STEP_US = 10_000  # on the device: far more than a GPU's host needs for a step
 
 
