@@ -30,6 +30,7 @@ IN_PROCESS = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "NUMBA_DISABLE_JIT": "1",
+    "TRITON_F32_DEFAULT": "ieee",  # else vLLM's experts round float32 to TF32 on a GPU
 }
 STEP_TOKENS, MAX_LENGTH = 32, 96
 OPTIONS = {
